@@ -1,0 +1,85 @@
+"""Times jaxops beside stock JAX, expert JAX, PyTorch and the memory floor."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+# PyTorch needs some of the GPU too.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+
+from bench import movement, runner, selection, timing
+from jaxops import _native
+
+SUITES = {
+    "targets": lambda gpu, seed: [*selection.targets(gpu), *movement.targets(gpu)],
+    "patterns": lambda gpu, seed: selection.hard_patterns(gpu),
+    "calls": lambda gpu, seed: [*selection.other_calls(gpu), *movement.other_calls(gpu)],
+    "top-k-sweep": selection.top_k_sweep,
+}
+COLUMNS = "jaxops", "stock", "best JAX", "torch", "floor", "speed-up", "target"
+
+
+def table_row(name: str, cells: Any) -> str:
+    return f"{name:<62}" + "".join(f"{cell:>10}" for cell in cells)
+
+
+def format_result(result: dict[str, Any], gpu: bool) -> str:
+    peers = dict(result["peers"])
+    torch = peers.pop("torch", None)
+    best_jax = min(peers.values(), default=None)
+    times = result["jaxops"], peers.get("stock"), best_jax, torch, result["floor"]
+    speedup, target = result["speedup"], result["target"]
+    cells = ["-" if us is None else f"{us:.1f}" for us in times]
+    cells += [
+        f"{speedup:.2f}x" if speedup else "-",
+        f"{target:g}{'' if gpu else 'x'}" if target else "-",
+    ]
+    missed = target and (result["jaxops"] > target if gpu else speedup and speedup < target)
+    return table_row(result["case"], cells) + ("  missed" if missed else "")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("names", nargs="?", default="", help="a regular expression for case names")
+    parser.add_argument("--suite", choices=SUITES, nargs="+", default=["targets"])
+    parser.add_argument("--seed", type=int, default=0, help="for the shapes of a sweep")
+    parser.add_argument(
+        "--no-peers", action="store_true", help="check answers, but time jaxops only"
+    )
+    parser.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
+    args = parser.parse_args()
+
+    gpu = timing.on_gpu()
+    cases = [case for suite in args.suite for case in SUITES[suite](gpu, args.seed)]
+    cases = [case for case in cases if re.search(args.names, case.name)]
+    if not cases:
+        parser.error(f"no case's name matches {args.names!r}")
+    device = jax.devices()[0].device_kind
+    if not gpu:
+        device = f"{os.cpu_count()} CPU cores, {_native.cpu.instruction_set()}"
+    print(table_row(f"microseconds on {device}", COLUMNS))
+    results = []
+    for result in runner.run(cases, not args.no_peers):
+        print(format_result(result, gpu), flush=True)
+        results.append(result)
+    if not args.no_peers:
+        mean = statistics.geometric_mean(result["speedup"] for result in results)
+        print(f"geometric mean of the speed-ups over the best peer: {mean:.2f}x")
+
+    versions = {name: metadata.version(name) for name in ("jaxops", "jax")}
+    report = json.dumps({"device": device, "versions": versions, "results": results})
+    if args.json:
+        args.json.write_text(report + "\n")
+    else:
+        print(report)
+
+
+if __name__ == "__main__":
+    main()

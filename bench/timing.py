@@ -1,0 +1,70 @@
+"""Median time of one call: the sum of its kernels on a GPU, and wall time on a CPU."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Call = Callable[[], Any]
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def compare(calls: Mapping[str, Call]) -> dict[str, float]:
+    """Microseconds for each call. On a CPU they take turns, and each keeps its best round."""
+    if on_gpu():
+        return {name: sum(us for _, us in kernel_times(call)) for name, call in calls.items()}
+    rounds = [{name: wall_microseconds(call) for name, call in calls.items()} for _ in range(3)]
+    return {name: min(times[name] for times in rounds) for name in calls}
+
+
+def wall_microseconds(call: Call, seconds: float = 0.1) -> float:
+    # Lets the last contender's threads stop spinning.
+    time.sleep(0.02)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < seconds:
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[len(times) // 4 :]) * 1e6
+
+
+class _AlreadyCompiled:
+    """Looks jitted, so that the profiler calls it as it is. CUPTI sees PyTorch's kernels too."""
+
+    trace = lower = staticmethod(lambda: None)
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def __call__(self) -> None:
+        jax.block_until_ready(self.call())
+
+
+def kernel_times(call: Call) -> list[tuple[str, float]]:
+    """Each kernel's name and median microseconds, with a warm cache."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    measure = profiler.Cupti(finalize=False).measure
+    _, runs = measure(_AlreadyCompiled(call), aggregate=False, iterations=9)()
+    launches = zip(*runs or [], strict=True)
+    return [(each[0][0], statistics.median(ms for _, ms in each) * 1e3) for each in launches]
+
+
+def floor_microseconds(moved_bytes: int) -> float:
+    """At a large copy's rate on a GPU. On a CPU, whose caches matter, a copy of that size."""
+    if on_gpu():
+        return _copy_microseconds(2**31) * moved_bytes / 2**31
+    return _copy_microseconds(moved_bytes)
+
+
+@functools.cache
+def _copy_microseconds(moved_bytes: int) -> float:
+    copy = functools.partial(jax.jit(jnp.negative), jnp.ones(moved_bytes // 8))
+    return compare({"copy": copy})["copy"]

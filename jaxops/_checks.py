@@ -1,0 +1,101 @@
+"""Argument checks and conversions. Each error names the argument, what it got and what it needs."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+INT32_MAX = 2**31 - 1
+
+
+def static_int(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    """Returns `value`, which must be an integer known at trace time, within [low, high]."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{name} must be a static integer, got {value!r}")
+    if low is not None and number < low:
+        raise ValueError(f"{name} must be at least {low}, got {number}")
+    if high is not None and number > high:
+        raise ValueError(f"{name} must be at most {high}, got {number}")
+    return number
+
+
+def static_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def axis_of(name: str, axis: int, array_name: str, shape: tuple[int, ...]) -> int:
+    """Returns `axis` counted from the front."""
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"{name} must be an axis of {array_name}, of shape {shape}, got {axis}")
+    return axis % len(shape)
+
+
+def array(name: str, value: Any) -> Any:
+    """Checks `value` before jit sees it, because jit's own error does not say what is needed."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+        try:
+            return jnp.asarray(value)
+        except (TypeError, ValueError):
+            raise TypeError(f"{name} must be an array, got {type(value).__name__}") from None
+    return value
+
+
+def floats(name: str, value: ArrayLike) -> jax.Array:
+    return _of_dtype(name, value, FLOATS, "float32, bfloat16, float16 or float64")
+
+
+def integers(name: str, value: ArrayLike) -> jax.Array:
+    return _of_dtype(name, value, INTEGERS, "an integer dtype")
+
+
+def numbers(name: str, value: ArrayLike) -> jax.Array:
+    return _of_dtype(
+        name, value, FLOATS + INTEGERS, "a float or integer dtype of 16 to 64 bits, int8 or uint8"
+    )
+
+
+def booleans(name: str, value: ArrayLike) -> jax.Array:
+    return _of_dtype(name, value, (np.dtype(bool),), "dtype bool")
+
+
+def _of_dtype(name: str, value: ArrayLike, dtypes: tuple[np.dtype, ...], wanted: str) -> jax.Array:
+    value = jnp.asarray(value)
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have {wanted}, got {value.dtype}")
+    return value
+
+
+def shaped(name: str, value: jax.Array, shape: tuple[int, ...], meaning: str) -> jax.Array:
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {shape} ({meaning}), got {value.shape}")
+    return value
+
+
+def indexable(name: str, size: Any) -> None:
+    if isinstance(size, int) and size > INT32_MAX:
+        raise ValueError(f"{name} must be at most {INT32_MAX} for int32 indices, got {size}")
+
+
+def saturate(values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Converts integers, keeping those that do not fit out of range rather than wrapping them."""
+    source, target = np.iinfo(values.dtype), np.iinfo(np.dtype(dtype))  # type: ignore[type-var]
+    if source.max > target.max:
+        low, high = np.array([max(source.min, target.min), target.max], values.dtype)
+        values = jnp.clip(values, low, high)
+    return values.astype(dtype)
+
+
+def real_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype that arithmetic on floats of `dtype` is done in."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)

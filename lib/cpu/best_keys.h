@@ -1,0 +1,92 @@
+// Keeps the highest k of a stream of distinct keys.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "core/portable.h"
+
+namespace jaxops::cpu {
+
+template <class Key>
+class BestKeys {
+ public:
+  // Starts again. At least k of the keys to come must reach `cutoff`.
+  void reset(int64_t k, Key cutoff) {
+    k_ = k;
+    size_ = 0;
+    capacity_ = 2 * k + 16;
+    cutoff_ = cutoff;
+    keys_.resize(std::max<size_t>(keys_.size(), capacity_));
+  }
+
+  // Starts again with rows * count keys. The k-th highest of a few bucket maxima is a cut-off that
+  // leaves little to sort. Neighbours go to different buckets, so sorted input is no slower.
+  template <class KeyAt>
+  void reset_with(int64_t k, int64_t rows, int64_t count, KeyAt key_at) {
+    reset(k, Key{});
+    const int64_t buckets = 2 * k + 1;
+    if (rows * count > 2 * buckets) {
+      Key* maxima = keys_.data();
+      std::fill_n(maxima, buckets, Key{});
+      for (int64_t row = 0, bucket = 0; row < rows; ++row) {
+        for (int64_t i = 0; i < count;) {
+          const int64_t run = std::min(count - i, buckets - bucket);
+          for (int64_t j = 0; j < run; ++j) {
+            const Key key = key_at(row, i + j);
+            maxima[bucket + j] = key > maxima[bucket + j] ? key : maxima[bucket + j];
+          }
+          i += run;
+          bucket = bucket + run == buckets ? 0 : bucket + run;
+        }
+      }
+      size_ = buckets;
+      trim();
+      size_ = 0;
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      offer(0, count, [&](int64_t i) { return key_at(row, i); });
+    }
+  }
+
+  // Free of branches on the keys, which would be mispredicted.
+  template <class KeyAt>
+  void offer(int64_t begin, int64_t end, KeyAt key_at) {
+    while (begin < end) {
+      const int64_t stop = std::min(end, begin + capacity_ - size_);
+      const Key cutoff = cutoff_;
+      Key* next = keys_.data() + size_;
+      for (; begin < stop; ++begin) {
+        const Key key = key_at(begin);
+        *next = key;
+        next += !(cutoff > key);
+      }
+      size_ = next - keys_.data();
+      if (size_ >= capacity_ - k_ / 4 - 4) trim();
+    }
+  }
+
+  const Key& cutoff() const { return cutoff_; }
+
+  // The highest k, best first.
+  const Key* sorted() {
+    if (size_ > k_) trim();
+    std::sort(keys_.begin(), keys_.begin() + k_, std::greater<>());
+    return keys_.data();
+  }
+
+ private:
+  void trim() {
+    std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.begin() + size_,
+                     std::greater<>());
+    cutoff_ = keys_[k_ - 1];
+    size_ = k_;
+  }
+
+  std::vector<Key> keys_;
+  int64_t k_, size_, capacity_;
+  Key cutoff_;
+};
+
+}  // namespace jaxops::cpu

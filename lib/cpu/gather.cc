@@ -1,0 +1,63 @@
+#include <algorithm>
+
+#include "cpu/run.h"
+
+namespace jaxops::cpu {
+namespace {
+
+// Long rows are shared among threads in pieces of this size.
+constexpr int64_t kPieceBytes = 1 << 16;
+
+void fill_bytes(char* out, int64_t bytes, const Bytes16& pattern) {
+  for (int64_t i = 0; i < bytes; i += sizeof(pattern)) {
+    memcpy(out + i, &pattern, std::min<int64_t>(sizeof(pattern), bytes - i));
+  }
+}
+
+// Copies `bytes` at `offset` in each of output rows [begin, end).
+template <class Size>
+void copy_rows(const Gather& p, int64_t begin, int64_t end, int64_t offset, Size bytes) {
+  const RowPicks picks = p.picks;
+  const int64_t row_bytes = p.row_bytes;
+  char* out = static_cast<char*>(p.out) + begin * row_bytes + offset;
+  for (int64_t table = begin / picks.m; begin < end; ++table) {
+    const char* rows = static_cast<const char*>(p.table) + table * picks.n * row_bytes + offset;
+    const int64_t to_index = (table / picks.outer - table) * picks.m;
+    for (const int64_t stop = std::min(end, (table + 1) * picks.m); begin < stop; ++begin) {
+      const int64_t row = picks.row(begin + to_index);
+      if (row >= 0) [[likely]] {
+        memcpy(out, rows + row * row_bytes, bytes);
+      } else {
+        fill_bytes(out, bytes, p.fill);
+      }
+      out += row_bytes;
+    }
+  }
+}
+
+// A size known at compile time turns memcpy into a move or two.
+template <int64_t... kSizes>
+bool copy_narrow_rows(const Gather& p, int64_t begin, int64_t end) {
+  return ((p.row_bytes == kSizes &&
+           (copy_rows(p, begin, end, 0, std::integral_constant<int64_t, kSizes>{}), true)) ||
+          ...);
+}
+
+}  // namespace
+
+void run(const Gather& p, const Threads& threads) {
+  if (p.row_bytes == 0) return;
+  const int64_t rows = p.picks.items * p.picks.outer * p.picks.m;
+  const int64_t pieces = ceil_div(p.row_bytes, kPieceBytes);
+  const double cost = 1 + 0.05 * p.row_bytes / pieces;
+  threads.for_ranges(rows * pieces, cost, [&](int64_t begin, int64_t end) {
+    if (copy_narrow_rows<1, 2, 4, 8, 12, 16, 32, 64>(p, begin, end)) return;
+    if (pieces == 1) return copy_rows(p, begin, end, 0, p.row_bytes);
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t row = piece / pieces, offset = piece % pieces * kPieceBytes;
+      copy_rows(p, row, row + 1, offset, std::min(kPieceBytes, p.row_bytes - offset));
+    }
+  });
+}
+
+}  // namespace jaxops::cpu

@@ -1,0 +1,43 @@
+#include "cuda/device.cuh"
+#include "cuda/launch.h"
+
+namespace jaxops::cuda {
+namespace {
+
+struct BlockTeam {
+  uint32_t* warp_counts;
+
+  __device__ int32_t member() const { return threadIdx.x; }
+  __device__ int32_t size() const { return blockDim.x; }
+  __device__ void sync() const { __syncthreads(); }
+
+  // Numbers the members whose flag is set, from `count` on, and advances `count` past them.
+  __device__ int32_t enumerate(bool flag, int32_t& count) const {
+    uint32_t total = count;
+    const int32_t number = sum_lower_threads<uint32_t>(flag, warp_counts, total);
+    count = total;
+    return number;
+  }
+};
+
+__global__ void __launch_bounds__(kMaxThreads)
+    advance_beams(const __grid_constant__ BeamAdvance problem, char* workspace,
+                  int64_t item_bytes) {
+  __shared__ uint32_t warp_counts[kMaxThreads / kWarpSize];
+  char* scratch = item_bytes ? workspace + blockIdx.x * item_bytes : dynamic_shared_memory();
+  advance_item(problem, blockIdx.x, reinterpret_cast<PoolEntry*>(scratch), BlockTeam{warp_counts});
+}
+
+}  // namespace
+
+cudaError_t launch(const BeamAdvance& p, Workspace workspace, cudaStream_t stream) {
+  const int64_t item_bytes = beam_advance_workspace(p.beams);
+  if (workspace.bytes < p.items * item_bytes) return cudaErrorInvalidValue;
+  const int64_t entries = advance_scratch_entries(p.beams);
+  const int threads = std::min<int64_t>(round_up(entries, kWarpSize), kMaxThreads);
+  const int64_t shared_bytes = item_bytes ? 0 : entries * sizeof(PoolEntry);
+  return run(advance_beams, {p.items, threads, shared_bytes}, stream, p, workspace.data,
+             item_bytes);
+}
+
+}  // namespace jaxops::cuda

@@ -1,0 +1,180 @@
+// Launching, index arithmetic and warp reductions that all kernels share.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/intrinsics.cuh"
+#include "cuda/plans.h"
+
+#define JAXOPS_TRY(call) \
+  if (const cudaError_t error = (call); error != cudaSuccess) return error
+
+namespace jaxops::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr int kMaxThreads = 1024;
+
+// A failed query gives 1 here, and its error again at the launch that follows.
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device = 0, value = 1;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
+}
+
+inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+// Leaves room for a kernel's static shared memory.
+inline int max_dynamic_shared_bytes() {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 4096;
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int64_t shared_bytes = 0;
+
+  static Grid covering(int64_t work, int threads) { return {ceil_div(work, threads), threads}; }
+};
+
+template <class... Parameters, class... Arguments>
+cudaError_t run(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+                const Arguments&... arguments) {
+  if (grid.blocks == 0) return cudaSuccess;
+  if (grid.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  if (grid.shared_bytes > 44 * 1024) {
+    // Always the maximum, so that concurrent launches cannot lower it for each other.
+    JAXOPS_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    max_dynamic_shared_bytes()));
+  }
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream};
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// Hands out consecutive pieces of a workspace.
+struct Carver {
+  char* next;
+
+  template <class T>
+  JAXOPS_INLINE T* take(int64_t bytes) {
+    next += bytes;
+    return reinterpret_cast<T*>(next - bytes);
+  }
+};
+
+template <class Index>
+struct Quotient {
+  Index quotient, remainder;
+};
+
+template <class Index>
+struct Divisor {
+  Index value;
+
+  explicit Divisor(int64_t value) : value(value) {}
+  __device__ Quotient<Index> divide(Index n) const { return {n / value, n % value}; }
+};
+
+// Divides numbers below 2^31 with one multiplication.
+template <>
+struct Divisor<uint32_t> {
+  uint32_t value, shift, multiplier;
+
+  explicit Divisor(int64_t divisor)
+      : value(std::max<int64_t>(divisor, 1)),
+        shift(ceil_log2(value)),
+        multiplier((((uint64_t{1} << shift) - value) << 32) / value + 1) {}
+
+  __device__ Quotient<uint32_t> divide(uint32_t n) const {
+    const uint32_t quotient = (__umulhi(n, multiplier) + n) >> shift;
+    return {quotient, n - quotient * value};
+  }
+};
+
+// Calls `visit` with the narrowest index type that can count a little past `size`.
+template <class Visit>
+auto visit_index(int64_t size, Visit visit) {
+  return size <= INT32_MAX - (1 << 20) ? visit(uint32_t{}) : visit(uint64_t{});
+}
+
+template <class Index>
+__device__ Index global_thread() {
+  return Index{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+__device__ __forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
+
+// Reduces over each aligned set of `lanes` lanes, a power of two. The whole warp must call it.
+template <class T, class Combine>
+__device__ __forceinline__ T reduce_lanes(T value, int lanes, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance < lanes) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+template <class T>
+__device__ __forceinline__ T sum_lanes(T value, int lanes = kWarpSize) {
+  if constexpr (std::is_same_v<T, uint32_t>) {
+    if (lanes == kWarpSize) return __reduce_add_sync(kAllLanes, value);
+  }
+  return reduce_lanes(value, lanes, [](T a, T b) { return a + b; });
+}
+
+__device__ __forceinline__ uint32_t count_lower_lanes(uint32_t lanes) {
+  return __popc(lanes & ((1u << lane_id()) - 1));
+}
+
+// An exclusive scan over a block of any number of warps, which cub::BlockScan must know when it is
+// compiled. It starts from `total`, which it advances. `warp_totals` is free again on return.
+template <class T>
+__device__ __forceinline__ T sum_lower_threads(T value, T* warp_totals, T& total) {
+  T through = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T lower = __shfl_up_sync(kAllLanes, through, distance);
+    if (lane_id() >= distance) through += lower;
+  }
+  const int warp = threadIdx.x / kWarpSize;
+  if (lane_id() == kWarpSize - 1) warp_totals[warp] = through;
+  __syncthreads();
+  const T theirs = lane_id() < blockDim.x / kWarpSize ? warp_totals[lane_id()] : 0;
+  const T before = total + sum_lanes(lane_id() < warp ? theirs : 0) + (through - value);
+  total += sum_lanes(theirs);
+  __syncthreads();
+  return before;
+}
+
+__device__ __forceinline__ int floor_log2(uint32_t n) { return 31 - __clz(n); }
+
+__device__ __forceinline__ double max_or_nan(double a, double b) { return a > b || a != a ? a : b; }
+
+// NaN is the highest float.
+template <class T>
+__device__ __forceinline__ T higher(T a, T b) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return max_or_nan(a, b);
+  } else {
+    return larger(a, b);
+  }
+}
+
+template <class T>
+__device__ __forceinline__ T highest_of_lanes(T value, int lanes = kWarpSize) {
+  if constexpr (std::is_same_v<T, uint32_t>) {
+    if (lanes == kWarpSize) return __reduce_max_sync(kAllLanes, value);
+  } else if constexpr (std::is_same_v<T, float>) {
+    if (lanes == kWarpSize)
+      return score_of_rank<float>(__reduce_max_sync(kAllLanes, score_rank(value)));
+  }
+  return reduce_lanes(value, lanes, [](T a, T b) { return higher(a, b); });
+}
+
+__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * 1.442695041f); }
+__device__ __forceinline__ double fast_exp(double x) { return exp(x); }
+
+}  // namespace jaxops::cuda

@@ -1,0 +1,38 @@
+#include <pybind11/stl.h>
+
+#include "cpu/run.h"
+#include "cpu/simd.h"
+#include "cuda/plans.h"
+#include "ffi/handlers.h"
+
+namespace jaxops::ffi {
+
+struct CpuBackend {
+  using Context = xla::ffi::ThreadPool;
+  static constexpr std::initializer_list<xla::ffi::Traits> kTraits{};
+
+  template <class Problem>
+  static void run(const Problem& problem, Workspace, xla::ffi::ThreadPool pool) {
+    const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
+    cpu::run(problem, cpu::Threads(pool.num_threads(), schedule));
+  }
+};
+
+PYBIND11_MODULE(_cpu, module) {
+  module.def("handlers", handlers<CpuBackend>);
+  module.def("instruction_sets", cpu::instruction_sets);
+  module.def("instruction_set", cpu::instruction_set);
+  module.def("use_instruction_set", cpu::use_instruction_set);
+  module.attr("JAXLIB_VERSION") = JAXOPS_JAXLIB_VERSION;
+
+  // Bytes of CUDA workspace for one item.
+  module.def("top_k_workspace", cuda::top_k_workspace);
+  module.def("beam_step_workspace", cuda::beam_step_workspace);
+  module.def("beam_advance_workspace", cuda::beam_advance_workspace);
+  module.def("scatter_add_workspace",
+             [](int64_t outer, int64_t n, int64_t m, int64_t row, int bytes) {
+               return cuda::ScatterPlan(outer, n, m, row, bytes).item_bytes();
+             });
+}
+
+}  // namespace jaxops::ffi

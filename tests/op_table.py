@@ -1,0 +1,116 @@
+"""One small call of each op. test_every_op.py and test_sharding.py put each through everything."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+
+BATCH = 8
+
+
+@dataclass
+class Sample:
+    function: Callable
+    make_args: Callable
+    # The batch axis of each argument, and of all results.
+    in_axes: tuple = (0,)
+    out_axis: int = 0
+    # How many of the first arguments it is differentiable in.
+    differentiable: int = 1
+    # Whether automatic sharding keeps the native kernel.
+    partitions: bool = True
+    # Collectives that the sharded program may hold.
+    collectives: frozenset = frozenset()
+
+    def args(self, seed=0):
+        return [jnp.asarray(x) for x in self.make_args(np.random.default_rng(seed))]
+
+
+def distinct(rng, *shape):
+    """Far enough apart that a finite difference changes no selection."""
+    return rng.permutation(np.prod(shape)).reshape(shape) * 0.0371 - 2
+
+
+def search(table, prompt):
+    def step(tokens, state):
+        logits = jnp.where(jnp.arange(7) == tokens[:, None], -1.0, jnp.sin(state))
+        return logits, state * 1.3 + tokens[:, None].astype(state.dtype)
+
+    options = {"num_beams": 3, "max_new_tokens": 5, "eos_id": 1, "num_return_sequences": 2}
+    return jaxops.beam_search(step, table, prompt, **options)
+
+
+SAMPLES = {
+    "top_k": Sample(lambda x: jaxops.top_k(x, 3), lambda r: [distinct(r, BATCH, 60)]),
+    "top_k, inner axis": Sample(
+        lambda x: jaxops.top_k(x, 2, axis=0, largest=False),
+        lambda r: [distinct(r, 5, BATCH)],
+        in_axes=(1,),
+        out_axis=1,
+    ),
+    "beam_search_step": Sample(
+        lambda x, s, f: jaxops.beam_search_step(x, s, 4, finished=f, end_id=1),
+        lambda r: [distinct(r, BATCH, 3, 7), r.normal(size=(BATCH, 3)), r.random((BATCH, 3)) < 0.3],
+        in_axes=(0, 0, 0),
+        differentiable=2,
+    ),
+    "beam_search_decode": Sample(
+        lambda i, p, n: jaxops.beam_search_decode(i, p, lengths=n, end_id=2),
+        lambda r: [
+            r.integers(9, size=(6, BATCH, 3)),
+            r.integers(3, size=(6, BATCH, 3)),
+            r.integers(7, size=BATCH),
+        ],
+        in_axes=(1, 1, 0),
+        out_axis=1,
+        differentiable=0,
+    ),
+    "gather, shared table": Sample(
+        jaxops.gather,
+        lambda r: [distinct(r, 16, 3), r.integers(-16, 16, (BATCH, 5))],
+        in_axes=(None, 0),
+        partitions=False,
+    ),
+    "gather, shared indices": Sample(
+        lambda x, i: jaxops.gather(x, i, 1),
+        lambda r: [distinct(r, BATCH, 5, 3), r.integers(5, size=BATCH)],
+        in_axes=(0, None),
+        partitions=False,
+    ),
+    "beam_search": Sample(
+        search,
+        lambda r: [r.normal(size=(BATCH, 7)), r.integers(7, size=(BATCH, 2))],
+        in_axes=(0, 0),
+        differentiable=0,
+        collectives=frozenset({"all-reduce"}),
+    ),
+}
+
+
+def assert_close(got, want):
+    def compare(a, b):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
+
+    jax.tree.map(compare, got, want)
+
+
+def float_results(sample, args):
+    """The op as a function from its differentiable arguments to its float results."""
+
+    def function(*floats):
+        results = jax.tree.leaves(sample.function(*floats, *args[sample.differentiable :]))
+        return [y for y in results if jnp.issubdtype(y.dtype, jnp.floating)]
+
+    return function
+
+
+def gradient(sample, *args):
+    def loss(*floats):
+        return sum(jnp.sin(y).sum() for y in float_results(sample, args)(*floats))
+
+    return jax.grad(loss, tuple(range(sample.differentiable)))(*args[: sample.differentiable])

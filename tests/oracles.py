@@ -1,0 +1,110 @@
+"""Slow and plain NumPy answers, which share no code with the package."""
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def top_k(x, k, axis=-1, largest=True):
+    x = np.moveaxis(x, axis, -1)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        # IEEE total order: by sign, then by magnitude bits.
+        bits = x.view(f"u{x.itemsize}").astype(np.uint64)
+        sign = np.uint64(1 << (8 * x.itemsize - 1))
+        rank = np.where(bits & sign, sign - 1 - (bits ^ sign), bits + sign)
+    else:
+        rank = x
+    indices = np.argsort(~rank if largest else rank, axis=-1, kind="stable")[..., :k]
+    values = np.take_along_axis(x, indices, -1)
+    return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis).astype(np.int32)
+
+
+def log_softmax(x):
+    with np.errstate(invalid="ignore", divide="ignore"):
+        shifted = x - x.max(-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def candidate_scores(logits, scores, finished=None, end_id=None, normalize=True):
+    """Every candidate's float64 score, and the logit that breaks its ties."""
+    logits, scores = logits.astype(np.float64), scores.astype(np.float64)[..., None]
+    if finished is not None:
+        logits[finished] = np.where(np.arange(logits.shape[-1]) == end_id, 0, -np.inf)
+    log_probs = log_softmax(logits) if normalize else logits
+    dead = (scores == -np.inf) | (logits == -np.inf).all(-1, keepdims=True)
+    return np.where(dead, -np.inf, scores + log_probs), logits
+
+
+def beam_search_step(logits, scores, k=None, **options):
+    totals, logits = candidate_scores(logits, scores, **options)
+    *batch, beams, vocab = logits.shape
+    totals, logits = (x.reshape(*batch, beams * vocab) for x in (totals, logits))
+    parents = np.broadcast_to(np.arange(beams * vocab) // vocab, totals.shape)
+    best = np.lexsort((-logits, parents, -totals))[..., : beams if k is None else k]
+    return best % vocab, np.take_along_axis(totals, best, -1), best // vocab
+
+
+def beam_search_decode(ids, parents, lengths=None, end_id=None):
+    time, batch, beams = ids.shape
+    out = np.full_like(ids, 0 if end_id is None else end_id)
+    for item in range(batch):
+        length = time if lengths is None else min(max(int(lengths[item]), 0), time)
+        for path in range(beams):
+            beam, tokens = path, []
+            for t in reversed(range(length)):
+                tokens.insert(0, int(ids[t, item, beam]) if 0 <= beam < beams else -1)
+                beam = int(parents[t, item, beam]) if 0 <= beam < beams else -1
+            kept = tokens[: tokens.index(end_id)] if end_id in tokens else tokens
+            out[: len(kept), item, path] = kept
+    return out
+
+
+def gather(x, indices, axis, fill):
+    n, indices = x.shape[axis], np.asarray(indices, np.int64)
+    filler = np.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), fill, x.dtype)
+    rows = np.where((indices < -n) | (indices >= n), n, indices % max(n, 1))
+    return np.take(np.concatenate([x, filler], axis), rows, axis)
+
+
+def scatter_add(updates, indices, axis, n):
+    shape = (*updates.shape[:axis], n + 1, *updates.shape[axis + indices.ndim :])
+    table = np.zeros(shape, np.complex128 if updates.dtype.kind == "c" else np.float64)
+    rows = np.where((indices < -n) | (indices >= n), n, indices % max(n, 1))
+    np.add.at(table, (slice(None),) * axis + (rows,), updates.astype(table.dtype))
+    return np.delete(table, n, axis)
+
+
+def beam_search(
+    log_probs_after,
+    *,
+    num_beams,
+    max_new_tokens,
+    eos_id=(),
+    length_penalty=1.0,
+    early_stopping=False,
+):
+    """One item's finished (score, tokens), best first. `log_probs_after(tokens)` is the model."""
+    running, pool = [(0.0, ())], []
+    for t in range(1, max_new_tokens + 1):
+        totals = np.array([total + log_probs_after(tokens) for total, tokens in running])
+        best = np.argsort(-totals.ravel(), kind="stable")[: max(2, 1 + len(eos_id)) * num_beams]
+        survivors = []
+        for place, (beam, token) in enumerate(
+            zip(*np.unravel_index(best, totals.shape), strict=True)
+        ):
+            total, tokens = totals[beam, token], (*running[beam][1], int(token))
+            if total == -np.inf:
+                break
+            if token not in eos_id and t < max_new_tokens:
+                survivors.append((total, tokens))
+            elif place < num_beams:
+                pool.append((total / t**length_penalty, tokens))
+        running = survivors[:num_beams]
+        pool = sorted(pool, key=lambda entry: -entry[0])[:num_beams]
+        if not running:
+            break
+        if len(pool) == num_beams:
+            length = max_new_tokens if early_stopping == "never" and length_penalty > 0 else t
+            hopeless = running[0][0] / length**length_penalty <= pool[-1][0]
+            if early_stopping is True or num_beams == 1 or hopeless:
+                break
+    return pool

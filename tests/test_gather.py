@@ -1,0 +1,134 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+from support import FLOATS, Native, assert_same_bits, recorded
+
+import jaxops
+
+FILLS = {
+    **dict.fromkeys([*FLOATS, jnp.float8_e4m3fn, np.complex64, np.complex128], np.nan),
+    **{np.bool_: True, np.int8: -128, np.uint16: 65535, np.int32: -(2**31), np.uint64: 2**64 - 1},
+}
+
+
+def indices_around(rng, n, shape):
+    return rng.integers(-n - 2, n + 2, shape).astype(np.int32)
+
+
+def pull_back(x, indices, cotangent, axis):
+    return jax.vjp(lambda x: jaxops.gather(x, indices, axis), x)[1](cotangent)[0]
+
+
+@pytest.mark.parametrize(("args", "expect"), recorded("paddle", "gather"))
+def test_paddle_cases(args, expect):
+    np.testing.assert_array_equal(jaxops.gather(**args), expect["out"], strict=True)
+    gradient = pull_back(args["x"], args["indices"], expect["cotangent"], args["axis"])
+    np.testing.assert_allclose(gradient, expect["grad"], atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", FILLS, ids=lambda dtype: np.dtype(dtype).name)
+@pytest.mark.parametrize("width", [1, 3, 16, 67, 1002])
+def test_dtypes_and_row_widths(rng, x64, dtype, width):
+    x = rng.integers(0, 100, (3, 11, width)).astype(dtype)
+    indices = indices_around(rng, 11, (5, 7))
+    for got in Native(lambda x, i: jaxops.gather(x, i, 1))(x, indices):
+        assert_same_bits(got, oracles.gather(x, indices, 1, FILLS[dtype]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "index_shape", "axis"),
+    [
+        *[((4, 3, 5), (8,), axis) for axis in (0, 1, 2, -1)],
+        *[((6,), (), 0), ((5, 40001), (9,), 0), ((3000, 64), (5000,), 0)],
+        *[((2, 0, 3), (4,), 0), ((2, 0, 3), (4,), 1), ((2, 3), (0,), 0), ((0, 3), (0, 2), 0)],
+    ],
+)
+def test_shapes_and_axes(rng, shape, index_shape, axis):
+    x, indices = (
+        rng.standard_normal(shape, np.float32),
+        indices_around(rng, shape[axis], index_shape),
+    )
+    for got in Native(lambda x, i: jaxops.gather(x, i, axis))(x, indices):
+        assert_same_bits(got, oracles.gather(x, indices, axis % len(shape), np.nan))
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint32, np.int64, np.uint64])
+def test_extreme_indices_of_each_dtype(dtype, wide):
+    with jax.enable_x64(wide or np.dtype(dtype).itemsize == 8):
+        indices = np.array([2, np.iinfo(dtype).max, np.iinfo(dtype).min or 9], dtype)
+        np.testing.assert_array_equal(jaxops.gather(jnp.arange(5.0), indices), [2, np.nan, np.nan])
+
+
+def test_scalars_flattening_keys_and_packed_dtypes():
+    assert jaxops.gather(np.arange(6).reshape(2, 3), 4, axis=None) == 4
+    keys, picks = jax.random.split(jax.random.key(0), 3), np.array([2, 0, 2])
+    assert (jaxops.gather(keys, picks) == keys[picks]).all()
+    assert jaxops.gather(jnp.array([1, -2, 3], jnp.int4), picks).tolist() == [3, 1, 3]
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.complex64])
+@pytest.mark.parametrize(
+    ("shape", "picks", "axis"),
+    [
+        *[((7, 3), 32, 0), ((7, 8), 33, 0), ((2, 300, 16), 2000, 1), ((3, 70000), 9000, 1)],
+        *[((40, 2000), 50, 0), ((5, 2), 0, 0), ((0, 2), 3, 0)],
+    ],
+)
+def test_gradient_adds_repeated_indices(rng, x64, dtype, shape, picks, axis):
+    # Half the picks name one row, and the sums are exact in float32 but not in 16 bits.
+    indices = np.where(rng.random(picks) < 0.5, 1, indices_around(rng, shape[axis], picks))
+    picked = (*shape[:axis], picks, *shape[axis + 1 :])
+    cotangent = (rng.integers(0, 9, picked) * (1 + 2j if dtype == np.complex64 else 1)).astype(
+        dtype
+    )
+    want = oracles.scatter_add(cotangent, indices, axis, shape[axis]).astype(dtype)
+    run = Native(lambda x, i, c: pull_back(x, i, c, axis))
+    for got in run(np.zeros(shape, dtype), indices, cotangent):
+        assert_same_bits(got, want)
+
+
+def test_gradient_has_the_same_bits_on_every_run(rng):
+    args = np.zeros((5, 8), np.float32), rng.integers(0, 5, 9000), rng.random((9000, 8), np.float32)
+    runs = [np.asarray(pull_back(*args, 0)).tobytes() for _ in range(5)]
+    assert len(set(runs)) == 1
+
+
+def test_an_index_out_of_range_has_zero_tangent():
+    _, tangent = jax.jvp(lambda x: jaxops.gather(x, np.array([1, 9])), [jnp.ones(3)], [jnp.ones(3)])
+    np.testing.assert_array_equal(tangent, [1, 0])
+
+
+def test_vmap_does_not_copy_a_shared_table():
+    lowered = jax.jit(jax.vmap(jaxops.gather, (None, 0))).lower(
+        np.zeros((9, 4)), np.zeros((5, 2), int)
+    )
+    assert "broadcast" not in lowered.as_text()
+
+
+def test_reference_fills_and_drops(rng, plain_jax):
+    x, indices = rng.standard_normal((3, 4, 2), np.float32), indices_around(rng, 4, 30)
+    np.testing.assert_array_equal(
+        jaxops.gather(x, indices, 1), oracles.gather(x, indices, 1, np.nan)
+    )
+    ones = np.ones((3, 30, 2), np.float32)
+    np.testing.assert_array_equal(
+        pull_back(x, indices, ones, 1), oracles.scatter_add(ones, indices, 1, 4)
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "error", "message"),
+    [
+        ({"indices": np.zeros(2)}, TypeError, "indices must have an integer dtype, got float32"),
+        ({"indices": np.zeros(2, bool)}, TypeError, "indices must have an integer dtype"),
+        ({"axis": 2}, ValueError, r"axis must be an axis of x, of shape \(3, 2\), got 2"),
+        ({"axis": 0.0}, TypeError, "axis must be a static integer"),
+        ({"x": None}, TypeError, "x must be an array, got NoneType"),
+    ],
+)
+def test_errors(args, error, message):
+    with pytest.raises(error, match=message):
+        jaxops.gather(**{"x": np.zeros((3, 2)), "indices": np.zeros(2, int)} | args)

@@ -1,0 +1,54 @@
+"""Arrays past 2^31 elements. These need about 30 GB, so they run only with `-m large`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+
+pytestmark = pytest.mark.large
+
+
+def spikes(shape, dtype, places, values):
+    return jax.jit(lambda: jnp.zeros(shape, dtype).at[places].set(np.array(values, dtype)))()
+
+
+def test_top_k_of_many_rows():
+    x = spikes((3, 2**30), np.int8, ([2, 2, 0], [2**30 - 1, 5, 77]), [9, 4, 1])
+    for k in (3, 5000):
+        values, indices = jaxops.top_k(x, k)
+        assert values[:, :3].tolist() == [[1, 0, 0], [0, 0, 0], [9, 4, 0]]
+        assert indices[:, :3].tolist() == [[77, 0, 1], [0, 1, 2], [2**30 - 1, 5, 0]]
+
+
+def test_top_k_of_a_billion_floats_needs_little_workspace():
+    places = np.random.default_rng(0).choice(10**9, 100, replace=False)
+    x = spikes((10**9,), np.float32, places, np.arange(100, 0, -1))
+    compiled = jax.jit(lambda x: jaxops.top_k(x, 100)).lower(x).compile()
+    np.testing.assert_array_equal(compiled(x)[1], places)
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.02 * x.nbytes
+
+
+def test_beam_search_step():
+    vocab = 2**28 + 1
+    logits = spikes((3, 3, vocab), jnp.bfloat16, (2, 2, vocab - 1), 64)
+    got = jaxops.beam_search_step(logits, jnp.zeros((3, 3)), 1)
+    assert (got.ids.ravel().tolist(), got.parent_idx[2, 0]) == ([0, 0, vocab - 1], 2)
+    np.testing.assert_allclose(got.scores.ravel(), [-np.log(vocab)] * 2 + [0], rtol=1e-6, atol=1e-6)
+
+
+def test_gather_and_its_gradient():
+    width = 2**29 + 1
+    x = spikes((5, width), jnp.bfloat16, ([4, 1], [width - 1, 0]), [7, 3])
+    picked, pull_back = jax.vjp(lambda x: jaxops.gather(x, np.array([1, 0, 0, 4, 4])), x)
+    del x
+    assert (picked[:, 0].tolist(), picked[:, -1].tolist()) == ([3, 0, 0, 0, 0], [0, 0, 0, 7, 7])
+    assert pull_back(picked)[0][:, -1].tolist() == [0, 0, 0, 0, 14]
+
+
+def test_beam_search_decode():
+    shape = (4, 2**27 + 1, 4)
+    ids = spikes(shape, np.int32, (3, -1, 2), 5)
+    got = jaxops.beam_search_decode(ids, ids)
+    assert got[:, -1, 2].tolist() == [-1, -1, -1, 5] and not got[:, -1, 1].any()
