@@ -29,17 +29,25 @@ find_python_package(pythran)
 file(STRINGS "${jaxlib_ROOT}/version.py" jaxlib_version REGEX "^_version = ")
 string(REGEX MATCH "[0-9.]+" jaxlib_version "${jaxlib_version}")
 
-add_library(ffi OBJECT lib/ffi/call.cc lib/ffi/ops.cc)
+add_library(ffi OBJECT
+  lib/ffi/activations.cc
+  lib/ffi/call.cc
+  lib/ffi/movement.cc
+  lib/ffi/selection.cc)
 target_include_directories(ffi SYSTEM PUBLIC "${jaxlib_ROOT}/include")
 
 pybind11_add_module(_cpu NO_EXTRAS
   lib/ffi/cpu_module.cc
   lib/cpu/beam_advance.cc
   lib/cpu/beam_decode.cc
+  lib/cpu/expand.cc
   lib/cpu/gather.cc
+  lib/cpu/gelu.cc
   lib/cpu/scatter_add.cc
   lib/cpu/select.cc
+  lib/cpu/sequence_expand.cc
   lib/cpu/simd.cc
+  lib/cpu/softmax.cc
   lib/cpu/threads.cc)
 target_compile_definitions(_cpu PRIVATE JAXOPS_JAXLIB_VERSION="${jaxlib_version}")
 target_link_libraries(_cpu PRIVATE ffi)
@@ -51,9 +59,9 @@ function(add_instruction_set name)
   target_compile_definitions(simd_${name} PRIVATE JAXOPS_KERNEL_TABLE=kernels_${name})
   # Loops with conditional arithmetic vectorise only if it cannot trap.
   target_compile_options(simd_${name} PRIVATE -fno-trapping-math ${ARGN})
-  # GCC 12 warns about its own AVX-512 headers.
-  target_compile_options(simd_${name} PRIVATE
-    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+  # GCC needs telling to interleave independent chains, and warns about its own AVX-512 headers.
+  set(for_gcc -fschedule-insns -fsched-pressure -Wno-uninitialized -Wno-maybe-uninitialized)
+  target_compile_options(simd_${name} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:${for_gcc}>")
   target_link_libraries(_cpu PRIVATE simd_${name})
 endfunction()
 add_instruction_set(baseline)
@@ -82,8 +90,14 @@ if(JAXOPS_CUDA)
     lib/cuda/beam_advance.cu
     lib/cuda/beam_decode.cu
     lib/cuda/beam_step.cu
+    lib/cuda/expand.cu
     lib/cuda/gather.cu
+    lib/cuda/gelu.cu
     lib/cuda/scatter_add.cu
+    lib/cuda/sequence_expand.cu
+    lib/cuda/softmax.cu
+    lib/cuda/sum_repeats.cu
+    lib/cuda/sum_tiles.cu
     lib/cuda/top_k.cu
     lib/cuda/top_k_radix.cu)
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)

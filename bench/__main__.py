@@ -14,14 +14,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from bench import movement, runner, selection, timing
+from bench import activations, bert, movement, runner, selection, timing
 from jaxops import _native
 
+FAMILIES = selection, activations, movement
 SUITES = {
-    "targets": lambda gpu, seed: [*selection.targets(gpu), *movement.targets(gpu)],
+    "targets": lambda gpu, seed: [case for family in FAMILIES for case in family.targets(gpu)],
+    "calls": lambda gpu, seed: [case for family in FAMILIES for case in family.other_calls(gpu)],
     "patterns": lambda gpu, seed: selection.hard_patterns(gpu),
-    "calls": lambda gpu, seed: [*selection.other_calls(gpu), *movement.other_calls(gpu)],
     "top-k-sweep": selection.top_k_sweep,
+    "softmax-sweep": activations.row_lengths,
+    "bert": bert.cases,
 }
 COLUMNS = "jaxops", "stock", "best JAX", "torch", "floor", "speed-up", "target"
 

@@ -8,7 +8,11 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from jaxops._beam_decode import beam_search_decode
 from jaxops._beam_search import BeamSearchResult, beam_search
 from jaxops._beam_step import BeamStep, beam_search_step
+from jaxops._expand import expand
 from jaxops._gather import gather
+from jaxops._gelu import gelu
+from jaxops._sequence_expand import expanded_offsets, sequence_expand
+from jaxops._softmax import log_softmax, softmax, softmin
 from jaxops._top_k import top_k
 
 __all__ = [
@@ -17,6 +21,13 @@ __all__ = [
     "beam_search",
     "beam_search_decode",
     "beam_search_step",
+    "expand",
+    "expanded_offsets",
     "gather",
+    "gelu",
+    "log_softmax",
+    "sequence_expand",
+    "softmax",
+    "softmin",
     "top_k",
 ]

@@ -84,7 +84,7 @@ def beam_search(
     options = _Options(
         beams=beams,
         max_steps=_checks.static_int("max_new_tokens", max_new_tokens, 1, _checks.INT32_MAX),
-        eos_ids=_eos_ids(eos_id),
+        eos_ids=() if eos_id is None else _checks.static_ints("eos_id", eos_id),
         pad_id=_checks.static_int("pad_id", pad_id, -(2**31), _checks.INT32_MAX),
         length_penalty=_length_penalty(length_penalty),
         early_stopping=EarlyStopping.WHEN_FULL if beams == 1 else stopping,
@@ -107,15 +107,6 @@ def beam_search(
         inputs = inputs, model.consts
     _check_step(results, tokens, structure.unflatten(expanded), options)
     return _search(model.consts, prompt, leaves, model.jaxpr, axes, options, varying)
-
-
-def _eos_ids(eos_id: Any) -> tuple[int, ...]:
-    if eos_id is None:
-        return ()
-    several = isinstance(eos_id, Sequence) or getattr(eos_id, "ndim", 0) == 1
-    return tuple(
-        _checks.static_int("eos_id", token, 0) for token in (eos_id if several else [eos_id])
-    )
 
 
 def _length_penalty(value: Any) -> float:

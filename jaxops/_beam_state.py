@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops import _checks
+from jaxops._expand import expand
 from jaxops._gather import gather_per_item
 
 Leaves = Sequence[jax.Array]
@@ -72,11 +73,11 @@ def check_unchanged(before: Any, after: Any) -> None:
 
 
 def expand_to_beams(leaves: Leaves, axes: BatchAxes, beams: int) -> list[jax.Array]:
-    def expand(leaf: jax.Array, axis: int) -> jax.Array:
-        shape = (*leaf.shape[: axis + 1], beams, *leaf.shape[axis + 1 :])
-        return _merge_beams(jnp.broadcast_to(jnp.expand_dims(leaf, axis + 1), shape), axis)
+    def repeat(leaf: jax.Array, axis: int) -> jax.Array:
+        times = (beams,) + (1,) * (leaf.ndim - axis - 1)
+        return _merge_beams(expand(jnp.expand_dims(leaf, axis + 1), times), axis)
 
-    return [x if axis is None else expand(x, axis) for x, axis in zip(leaves, axes, strict=True)]
+    return [x if axis is None else repeat(x, axis) for x, axis in zip(leaves, axes, strict=True)]
 
 
 def follow_parents(leaves: Leaves, axes: BatchAxes, parents: jax.Array) -> list[jax.Array]:

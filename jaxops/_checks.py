@@ -1,6 +1,7 @@
 """Argument checks and conversions. Each error names the argument, what it got and what it needs."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -26,6 +27,12 @@ def static_int(name: str, value: Any, low: int | None = None, high: int | None =
     if high is not None and number > high:
         raise ValueError(f"{name} must be at most {high}, got {number}")
     return number
+
+
+def static_ints(name: str, value: Any) -> tuple[int, ...]:
+    """One static integer or several, none negative."""
+    several = isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
+    return tuple(static_int(name, each, 0) for each in (value if several else [value]))
 
 
 def static_bool(name: str, value: Any) -> bool:
@@ -55,6 +62,16 @@ def floats(name: str, value: ArrayLike) -> jax.Array:
     return _of_dtype(name, value, FLOATS, "float32, bfloat16, float16 or float64")
 
 
+def float_dtype(name: str, value: Any) -> np.dtype:
+    try:
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(value))
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype not in FLOATS:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {value!r}")
+    return dtype
+
+
 def integers(name: str, value: ArrayLike) -> jax.Array:
     return _of_dtype(name, value, INTEGERS, "an integer dtype")
 
@@ -82,9 +99,17 @@ def shaped(name: str, value: jax.Array, shape: tuple[int, ...], meaning: str) ->
     return value
 
 
-def indexable(name: str, size: Any) -> None:
-    if isinstance(size, int) and size > INT32_MAX:
-        raise ValueError(f"{name} must be at most {INT32_MAX} for int32 indices, got {size}")
+def broadcastable(name: str, value: jax.Array, shape: tuple[int, ...], meaning: str) -> jax.Array:
+    """Returns `value` with the rank of `shape`, but still its own size."""
+    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+    if value.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(f"{name} must broadcast to {shape} ({meaning}), got shape {value.shape}")
+    return jnp.expand_dims(value, tuple(range(len(shape) - value.ndim)))
+
+
+def indexable(name: str, size: Any, limit: int = INT32_MAX) -> None:
+    if isinstance(size, int) and size > limit:
+        raise ValueError(f"{name} must be at most {limit} for int32 indices, got {size}")
 
 
 def saturate(values: jax.Array, dtype: DTypeLike) -> jax.Array:

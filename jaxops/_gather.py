@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops import _checks, _native
+from jaxops import _checks, _movement, _native
 from jaxops._primitive import Op
 from jaxops._signature import Axes, Signature, axis_names
 
@@ -32,20 +32,18 @@ def _gather(x: jax.Array, indices: jax.Array, axis: int | None) -> jax.Array:
         x, axis = x.ravel(), 0
     axis = _checks.axis_of("axis", axis, "x", x.shape)
     indices = _checks.integers("indices", indices)
-    if indices.dtype not in (np.int32, np.int64):
-        wide = jax.dtypes.canonicalize_dtype(np.int64)
-        if indices.dtype == np.uint32 and wide == np.int32:
-            _checks.indexable("without jax_enable_x64, the axis for uint32 indices", x.shape[axis])
-        indices = _checks.saturate(indices, wide if indices.dtype.itemsize >= 4 else np.int32)
-    return gather_per_item(x, indices, batch_rank=0, axis=axis)
+    # The kernels read int32 and int64.
+    narrow = indices.dtype.itemsize < 4 or indices.dtype == np.int32
+    dtype = np.dtype(np.int32) if narrow else jax.dtypes.canonicalize_dtype(np.int64)
+    if indices.dtype == np.uint32 and dtype == np.int32:
+        _checks.indexable("without jax_enable_x64, the axis for uint32 indices", x.shape[axis])
+    return gather_per_item(x, _checks.saturate(indices, dtype), batch_rank=0, axis=axis)
 
 
 def gather_per_item(x: jax.Array, indices: jax.Array, *, batch_rank: int, axis: int) -> jax.Array:
     """`gather` for operands with the same leading batch axes. `axis` counts from after them."""
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        data = gather_per_item(jax.random.key_data(x), indices, batch_rank=batch_rank, axis=axis)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    return gather_op(x, indices, batch_rank=batch_rank, axis=axis, fill_zero=False)[0]
+    params = {"batch_rank": batch_rank, "axis": axis, "fill_zero": False}
+    return _movement.on_key_data(lambda data: gather_op(data, indices, **params)[0], x)
 
 
 def _axes(axis: int, index_rank: int, row_rank: int) -> tuple[Axes, Axes, Axes]:
@@ -88,11 +86,8 @@ gather_op = Op(
     _gather_signature,
     _gather_reference,
     _gather_attributes,
-    # XLA packs narrower elements several to a byte.
-    has_kernel=lambda x, indices, **params: (
-        x.dtype == np.bool_ or jax.dtypes.itemsize_bits(x.dtype) >= 8
-    ),
-    auto_partitionable=False,
+    has_kernel=_movement.can_copy,
+    auto_partitionable=lambda *operands, **params: False,
 )
 
 
@@ -106,7 +101,7 @@ def _scatter_reference(
     updates: jax.Array, indices: jax.Array, *, axis: int, n: int
 ) -> Sequence[jax.Array]:
     shape = (*updates.shape[:axis], n, *updates.shape[axis + indices.ndim :])
-    wide = updates.astype(np.float32) if updates.dtype.itemsize < 4 else updates
+    wide = _movement.for_adding(updates)
     table = jnp.zeros_like(wide, shape=shape)
     if n != 0:
         table = table.at[(slice(None),) * axis + (indices,)].add(wide, mode="drop")
@@ -114,11 +109,9 @@ def _scatter_reference(
 
 
 def _scatter_workspace(updates: Any, indices: Any, *, axis: int, n: int) -> int:
-    parts = 2 if updates.dtype.kind == "c" else 1
+    parts, part_bytes = _movement.float_parts(updates.dtype)
     outer, row = math.prod(updates.shape[:axis]), math.prod(updates.shape[axis + indices.ndim :])
-    return _native.cpu.scatter_add_workspace(
-        outer, n, indices.size, row * parts, updates.dtype.itemsize // parts
-    )
+    return _native.cpu.scatter_add_workspace(outer, n, indices.size, row * parts, part_bytes)
 
 
 scatter_add_op = Op(
@@ -127,8 +120,8 @@ scatter_add_op = Op(
     _scatter_reference,
     attributes=lambda updates, indices, *, axis, n: {"axis": axis},
     cuda_workspace_bytes=_scatter_workspace,
-    has_kernel=lambda updates, indices, **params: updates.dtype.itemsize > 1,
-    auto_partitionable=False,
+    has_kernel=_movement.can_add,
+    auto_partitionable=lambda *operands, **params: False,
 )
 
 

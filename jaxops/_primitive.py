@@ -1,12 +1,14 @@
 """Turns one declaration of an op into a JAX primitive. Only this file uses JAX's interpreters."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
@@ -34,10 +36,13 @@ class Op:
     attributes: Callable[..., Mapping[str, int | float]]
     cuda_workspace_bytes: Callable[..., int] = lambda *operands, **params: 0
     has_kernel: Callable[..., bool] = lambda *operands, **params: True
+    # Operands from this one on are broadcast: any of their axes may have size 1.
+    first_broadcast: int | None = None
     # From operand to the result that may overwrite it.
     aliases: Mapping[int, int] = field(default_factory=dict)
-    # False if an operand is shared along an independent axis: XLA's partitioner would cut it.
-    auto_partitionable: bool = True
+    # False if a large operand is shared along an independent axis. XLA's partitioner would cut it,
+    # so it would have to be broadcast first. This one sees the operands' batch axes too.
+    auto_partitionable: Callable[..., bool] = lambda *operands, **params: True
 
     def __post_init__(self) -> None:
         self.primitive = primitive = Primitive(f"jaxops_{self.name}")
@@ -53,6 +58,9 @@ class Op:
         bind = functools.partial(self.primitive.bind, batch_rank=batch_rank, **params)
         signature = self._batched_signature(operands, batch_rank, params)
         return _sharding.call_on_shards(bind, signature, operands)
+
+    def broadcasts(self, operand: int) -> bool:
+        return self.first_broadcast is not None and operand >= self.first_broadcast
 
     def define_batching(self, rule: Callable[..., tuple[Sequence[jax.Array], int]]) -> None:
         """`rule(mapped_axis, operands, dims, **params)` returns results and their mapped dim."""
@@ -71,44 +79,55 @@ class Op:
     ) -> tuple[Sequence[jax.Array], int]:
         """The default batching rule: the mapped axis becomes one more batch axis."""
         operands = [
-            batching.bdim_at_front(x, dim, mapped.size, mapped.explicit_mesh_axis)
-            for x, dim in zip(operands, dims, strict=True)
+            x[None]
+            if dim is None and self.broadcasts(i)
+            else batching.bdim_at_front(x, dim, mapped.size, mapped.explicit_mesh_axis)
+            for i, (x, dim) in enumerate(zip(operands, dims, strict=True))
         ]
         return self(*operands, batch_rank=batch_rank + 1, **params), 0
+
+    def define_jvp(self, rule: Callable[..., Sequence[Any]]) -> None:
+        """`rule(results, operands, tangents, **params)` sees batch axes too, and None for a zero
+        tangent. It returns the results' tangents."""
+
+        def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+            results = self(*primals, **params)
+            given = [None if type(tangent) is ad.Zero else tangent for tangent in tangents]
+            return results, [
+                ad.Zero(jax.typeof(y).to_tangent_aval()) if dy.dtype == jax.dtypes.float0 else dy
+                for y, dy in zip(results, rule(results, primals, given, **params), strict=True)
+            ]
+
+        ad.primitive_jvps[self.primitive] = jvp
 
     def differentiate_as(self, recompute: Function) -> None:
         """For ops that select: `recompute(results, *operands, **params)` gives one item's results
         again in differentiable JAX, with the selection held fixed."""
 
-        def jvp(primals: Any, tangents: Any, *, batch_rank: int, **params: Any) -> Any:
-            results = self(*primals, batch_rank=batch_rank, **params)
-            moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+        def rule(
+            results: Any, operands: Any, tangents: Any, *, batch_rank: int, **params: Any
+        ) -> Any:
             batched = _over_batch(functools.partial(recompute, **params), batch_rank)
+            return _jvp(functools.partial(batched, results), operands, tangents)
 
-            def of_moving(*values: jax.Array) -> list[jax.Array]:
-                operands = dict(enumerate(primals)) | dict(zip(moving, values, strict=True))
-                return list(batched(results, *operands.values()))
-
-            _, changes = jax.jvp(
-                of_moving, [primals[i] for i in moving], [tangents[i] for i in moving]
-            )
-            return results, [
-                ad.Zero(jax.typeof(y).to_tangent_aval()) if dy.dtype == jax.dtypes.float0 else dy
-                for y, dy in zip(results, changes, strict=True)
-            ]
-
-        ad.primitive_jvps[self.primitive] = jvp
+        self.define_jvp(rule)
 
     def define_linear(self, transpose: Callable[..., jax.Array], **tangent_params: Any) -> None:
-        """For an op with one result that is linear in its first operand, the only float one.
+        """For an op with one result that is linear in its first operand. Derivatives in any other
+        float operand come from the reference.
 
         `transpose(cotangent, first_operand_type, *other_operands, **params)` sees batch axes too.
         `tangent_params` replace the call's own when the op is applied to a tangent.
         """
 
-        def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-            tangent = self(tangents[0], *primals[1:], **params | tangent_params)
-            return self(*primals, **params), tangent
+        def jvp(results: Any, operands: Any, tangents: Any, **params: Any) -> Any:
+            terms: list[jax.Array] = []
+            if tangents[0] is not None:
+                terms += self(tangents[0], *operands[1:], **params | tangent_params)
+            if any(tangent is not None for tangent in tangents[1:]):
+                reference = functools.partial(self._batched_reference, **params)
+                terms += _jvp(reference, operands, [None, *tangents[1:]])
+            return [functools.reduce(jnp.add, terms)]
 
         def rule(cotangents: Any, first: Any, *others: Any, **params: Any) -> list[Any]:
             (cotangent,) = cotangents
@@ -116,7 +135,7 @@ class Op:
                 return [None] * (1 + len(others))
             return [transpose(cotangent, first.aval, *others, **params), *[None] * len(others)]
 
-        ad.primitive_jvps[self.primitive] = jvp
+        self.define_jvp(jvp)
         ad.primitive_transposes[self.primitive] = rule
 
     def _batched_signature(self, operands: Any, batch_rank: int, params: Any) -> Signature:
@@ -130,9 +149,13 @@ class Op:
             for axes, dtype in zip(signature.results, signature.dtypes, strict=True)
         ]
 
-    def _lower_reference(self, ctx: Any, *operands: Any, batch_rank: int, **params: Any) -> Any:
-        batched = _over_batch(functools.partial(self.reference, **params), batch_rank)
-        return mlir.lower_fun(batched)(ctx, *operands)
+    def _batched_reference(self, *operands: Any, batch_rank: int, **params: Any) -> Any:
+        batch = operands[0].shape[:batch_rank]
+        operands = tuple(jnp.broadcast_to(x, batch + x.shape[batch_rank:]) for x in operands)
+        return _over_batch(functools.partial(self.reference, **params), batch_rank)(*operands)
+
+    def _lower_reference(self, ctx: Any, *operands: Any, **params: Any) -> Any:
+        return _lower_function(functools.partial(self._batched_reference, **params), ctx, operands)
 
     def _lower_for_cuda(self, ctx: Any, *operands: Any, **params: Any) -> Any:
         if _native.cuda:
@@ -147,22 +170,32 @@ class Op:
         # The workspace's size follows from an item's shape, so that cannot be symbolic.
         if (
             not self.has_kernel(*items, **params)
+            or any(
+                _broadcast_parts(x, ctx.avals_in[0]) > 4
+                for i, x in enumerate(ctx.avals_in)
+                if self.broadcasts(i)
+            )
             or (cuda and not _is_static(items))
-            or (partitioned and (empty or not self.auto_partitionable))
+            or (partitioned and (empty or not self.auto_partitionable(*ctx.avals_in, **params)))
         ):
             return self._lower_reference(ctx, *operands, batch_rank=batch_rank, **params)
 
         if partitioned:
             signature = self.signature(*items, **params)
             sizes = signature.sizes(items)
-            if inner := [axis for axis in signature.independent if sizes[axis] != 1]:
+            inner = [axis for axis in signature.independent if sizes[axis] != 1]
+            batched = signature.batched(batch_rank)
+            shapes = _sharding.without_broadcasts(batched, ctx.avals_in)
+            if inner or shapes != [aval.shape for aval in ctx.avals_in]:
                 bind = functools.partial(
                     self.primitive.bind, batch_rank=batch_rank + len(inner), **params
                 )
-                batched = signature.batched(batch_rank)
-                return mlir.lower_fun(
-                    lambda *xs: _sharding.call_with_leading(bind, batched, inner, xs)
-                )(ctx, *operands)
+
+                def rearranged(*xs: jax.Array) -> list[jax.Array]:
+                    full = list(map(jnp.broadcast_to, xs, shapes))
+                    return _sharding.call_with_leading(bind, batched, inner, full)
+
+                return _lower_function(rearranged, ctx, operands)
 
         results = list(ctx.avals_out)
         if cuda and (size := self.cuda_workspace_bytes(*items, **params)):
@@ -189,10 +222,37 @@ def _items(operands: Sequence[Any], batch_rank: int) -> list[jax.ShapeDtypeStruc
     return [jax.ShapeDtypeStruct(x.shape[batch_rank:], x.dtype) for x in operands]
 
 
+def _lower_function(function: Function, ctx: Any, operands: Any) -> Any:
+    # Which values vary over manual axes was checked when the op was traced. A reference is written
+    # without that in mind.
+    def plain(avals: Any) -> list[Any]:
+        return [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
+
+    ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+    return mlir.lower_fun(function)(ctx, *operands)
+
+
 def _over_batch(function: Function, batch_rank: int) -> Function:
     for _ in range(batch_rank):
         function = jax.vmap(function)
     return function
+
+
+def _jvp(function: Function, operands: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+    moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
+
+    def of_moving(*values: jax.Array) -> list[jax.Array]:
+        return list(
+            function(*(dict(enumerate(operands)) | dict(zip(moving, values, strict=True))).values())
+        )
+
+    return jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])[1]
+
+
+def _broadcast_parts(operand: Any, full: Any) -> int:
+    """Runs of axes that are all broadcast or all not. The kernels index up to four."""
+    kinds = (size == 1 for size, whole in zip(operand.shape, full.shape, strict=True) if whole != 1)
+    return len(list(itertools.groupby(kinds)))
 
 
 def _like(aval: Any, shape: tuple[int, ...], dtype: Any) -> Any:

@@ -48,19 +48,25 @@ def call_on_shards(
             if entry is not None and axis in signature.independent and not taken:
                 placement.setdefault(axis, names)
 
-    def spec(axes: Axes) -> PartitionSpec:
-        return PartitionSpec(*map(placement.get, axes))
+    sizes = signature.sizes(operands)
 
-    in_specs = tuple(map(spec, signature.operands))
+    def spec(axes: Axes, shape: Sequence[int]) -> PartitionSpec:
+        full = [size == sizes[axis] for axis, size in zip(axes, shape, strict=True)]
+        return PartitionSpec(
+            *(placement.get(a) if f else None for a, f in zip(axes, full, strict=True))
+        )
+
+    in_specs = tuple(map(spec, signature.operands, (x.shape for x in operands)))
     placed = [
         jax.reshard(x, jax.NamedSharding(mesh, in_spec))
         for x, in_spec in zip(operands, in_specs, strict=True)
     ]
+    # Under a vmap of a sharded axis, the batching rule comes back here with that axis in view.
+    if not placement:
+        return local(*placed)
     # No names means every axis but those that an enclosing vmap has taken.
     manual = {name for names in placement.values() for name in names} if mesh.auto_axes else set()
-    if mesh.auto_axes and not manual:
-        return local(*placed)
-    out_specs = [spec(axes) for axes in signature.results]
+    out_specs = [PartitionSpec(*map(placement.get, axes)) for axes in signature.results]
     mapped = jax.shard_map(
         local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual
     )
@@ -73,6 +79,18 @@ def is_device_local(axis_context: Any) -> bool:
         sizes = axis_context.mesh.shape.items()
         return all(size == 1 or name in axis_context.manual_axes for name, size in sizes)
     return axis_context.num_devices == 1
+
+
+def without_broadcasts(signature: Signature, operands: Sequence[Any]) -> list[tuple[int, ...]]:
+    """The operands' shapes with every independent axis at its full size."""
+    sizes = signature.sizes(operands)
+    return [
+        tuple(
+            sizes[a] if a in signature.independent else n
+            for a, n in zip(axes, x.shape, strict=True)
+        )
+        for x, axes in zip(operands, signature.operands, strict=True)
+    ]
 
 
 def call_with_leading(

@@ -37,5 +37,5 @@ class Signature:
     def sizes(self, operands: Sequence[Any]) -> dict[str, Any]:
         sizes = dict(self.new_sizes)
         for axes, operand in zip(self.operands, operands, strict=True):
-            sizes.update(zip(axes, operand.shape, strict=True))
+            sizes = dict(zip(axes, operand.shape, strict=True)) | sizes
         return sizes

@@ -81,6 +81,69 @@ SAMPLES = {
         in_axes=(0, None),
         partitions=False,
     ),
+    "softmax": Sample(
+        lambda x, t, n: jaxops.softmax(x, length=n, temperature=t),
+        lambda r: [
+            r.normal(size=(BATCH, 2, 40)),
+            r.uniform(0.5, 2),
+            r.integers(41, size=(BATCH, 1)),
+        ],
+        in_axes=(0, None, 0),
+        differentiable=2,
+    ),
+    "log_softmax, inner batch": Sample(
+        lambda x: jaxops.log_softmax(x, 0),
+        lambda r: [r.normal(size=(6, BATCH))],
+        in_axes=(1,),
+        out_axis=1,
+    ),
+    "softmin, shared mask": Sample(
+        lambda x, where: jaxops.softmin(x, where=where),
+        lambda r: [r.normal(size=(BATCH, 6)), r.random(6) < 0.7],
+        in_axes=(0, None),
+        partitions=False,
+    ),
+    "gelu": Sample(jaxops.gelu, lambda r: [2 * r.normal(size=BATCH)]),
+    "gelu, bias": Sample(
+        lambda x, bias: jaxops.gelu(x, True, bias=bias),
+        lambda r: [r.normal(size=(BATCH, 6)), r.normal(size=6)],
+        in_axes=(0, None),
+        differentiable=2,
+        partitions=False,
+    ),
+    "expand": Sample(
+        lambda x: jaxops.expand(x, (2, 1, 3)), lambda r: [r.normal(size=(BATCH, 2, 4, 1))]
+    ),
+    "expand, inner batch": Sample(
+        lambda x: jaxops.expand(x, (3, 1)),
+        lambda r: [r.normal(size=(2, BATCH))],
+        in_axes=(1,),
+        out_axis=1,
+    ),
+    "sequence_expand": Sample(
+        jax.vmap(lambda x, repeats: jaxops.sequence_expand(x, repeats, total_rows=9)),
+        lambda r: [r.normal(size=(BATCH, 4)), r.integers(4, size=(BATCH, 4))],
+        in_axes=(0, 0),
+    ),
+    "sequence_expand, sharded rows": Sample(
+        lambda x, repeats, offsets: jaxops.sequence_expand(x, repeats, offsets, total_rows=20),
+        lambda r: [
+            r.normal(size=(6, BATCH)),
+            r.integers(4, size=3),
+            np.sort(r.integers(7, size=4)),
+        ],
+        in_axes=(1, None, None),
+        out_axis=1,
+        partitions=False,
+    ),
+    "expanded_offsets": Sample(
+        jax.vmap(
+            lambda repeats, offsets: jaxops.expanded_offsets(repeats, offsets, total_sequences=7)
+        ),
+        lambda r: [r.integers(4, size=(BATCH, 3)), np.sort(r.integers(7, size=(BATCH, 4)))],
+        in_axes=(0, 0),
+        differentiable=0,
+    ),
     "beam_search": Sample(
         search,
         lambda r: [r.normal(size=(BATCH, 7)), r.integers(7, size=(BATCH, 2))],

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 
 def top_k(x, k, axis=-1, largest=True):
@@ -22,6 +23,42 @@ def log_softmax(x):
     with np.errstate(invalid="ignore", divide="ignore"):
         shifted = x - x.max(-1, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def softmax_mask(shape, axis, length, where):
+    kept = np.broadcast_to(True if where is None else where, shape)
+    if length is None:
+        return kept
+    length = np.broadcast_to(length, np.delete(shape, axis))
+    return kept & np.moveaxis(np.arange(shape[axis]) < length[..., None], -1, axis)
+
+
+def masked_log_softmax(x, axis, kept):
+    rows = np.moveaxis(np.where(kept, x, -np.inf), axis, -1)
+    return np.where(kept, np.moveaxis(log_softmax(rows), -1, axis), -np.inf)
+
+
+def softmax_tangent(y, given, axis, kept, log, transposed):
+    """The derivative at result `y`, and the size of the terms that it is a difference of."""
+    given, p = np.where(kept, given.astype(np.float64), 0), np.exp(y) if log else y
+    outside, weight, inside = (1, p, 1) if log and transposed else (1, 1, p) if log else (p, p, p)
+
+    def combine(values, sign):
+        return kept * (
+            outside * values + sign * weight * (inside * values).sum(axis, keepdims=True)
+        )
+
+    return combine(given, -1), combine(abs(given), 1)
+
+
+def gelu(x, approximate):
+    """The value and the slope."""
+    x = np.asarray(x, np.float64)
+    if not approximate:
+        gate = special.ndtr(x)
+        return x * gate, gate + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+    u, du = np.sqrt(8 / np.pi) * np.array([x + 0.044715 * x**3, 1 + 3 * 0.044715 * x**2])
+    return x * special.expit(u), special.expit(u) * (1 + x * special.expit(-u) * du)
 
 
 def candidate_scores(logits, scores, finished=None, end_id=None, normalize=True):
@@ -71,6 +108,19 @@ def scatter_add(updates, indices, axis, n):
     rows = np.where((indices < -n) | (indices >= n), n, indices % max(n, 1))
     np.add.at(table, (slice(None),) * axis + (rows,), updates.astype(table.dtype))
     return np.delete(table, n, axis)
+
+
+def expanded_rows(rows, repeats, offsets, total):
+    """The row of x under each row of the result, or `rows` for padding."""
+    offsets = np.arange(rows + 1) if offsets is None else np.clip(offsets, 0, rows)
+    sources = []
+    for begin, end, times in zip(
+        offsets.tolist(), offsets[1:].tolist(), repeats.tolist(), strict=False
+    ):
+        if end < begin or len(sources) >= total:
+            break
+        sources += list(range(begin, end)) * min(max(times, 0), total // max(end - begin, 1) + 1)
+    return np.array((sources + [rows] * total)[:total], np.int64)
 
 
 def beam_search(

@@ -54,7 +54,7 @@ def test_eager_jit_numpy_and_disabled_jit_agree(sample):
 def test_vmap_over_any_operands_is_one_launch(sample):
     runs = [sample.args(seed) for seed in range(3)]
     launches = len(kernel_calls(jax.jit(sample.function).lower(*runs[0])))
-    for axes in itertools.product([None, 0, 1], repeat=len(runs[0])):
+    for axes in itertools.product(*([None, 0, 1][: 2 + bool(x.ndim)] for x in runs[0])):
         if set(axes) == {None} or (len(axes) > 2 and axes.count(1) > 1):
             continue
         columns = list(zip(zip(*runs, strict=True), axes, strict=True))

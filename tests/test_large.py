@@ -52,3 +52,34 @@ def test_beam_search_decode():
     ids = spikes(shape, np.int32, (3, -1, 2), 5)
     got = jaxops.beam_search_decode(ids, ids)
     assert got[:, -1, 2].tolist() == [-1, -1, -1, 5] and not got[:, -1, 1].any()
+
+
+@pytest.mark.parametrize("shape", [(2**16 + 1, 2**15), (5, 2**29 + 1), (2**28 + 1, 8)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax(shape, axis):
+    y = jaxops.softmax(spikes(shape, jnp.bfloat16, (-1, -1), 80), axis)
+    np.testing.assert_allclose([float(y[0, 0]), float(y[-1, -1])], [1 / shape[axis], 1], rtol=2**-8)
+
+
+def test_gelu():
+    y = jaxops.gelu(
+        spikes((2**16 + 1, 2**15), jnp.bfloat16, (-1, -1), 8), bias=jnp.full(2**15, 8, jnp.bfloat16)
+    )
+    assert (y[-1, -2], y[-1, -1]) == (8, 16)
+
+
+def test_expand_and_its_gradient():
+    x = jnp.array([[1, 2, 4]], jnp.bfloat16)
+    tiled, pull_back = jax.vjp(lambda x: jaxops.expand(x, (2**10, 2**20)), x)
+    assert tiled[-1, -3:].tolist() == [1, 2, 4]
+    assert pull_back(tiled)[0].tolist() == [[2**30, 2**31, 2**32]]
+
+
+def test_sequence_expand_and_its_gradient():
+    x, repeats = jnp.array([1, 2, 4], jnp.bfloat16), [2**30, 2**30, 2**29]
+    out, pull_back = jax.vjp(lambda x: jaxops.sequence_expand(x, repeats), x)
+    ends = jax.jit(
+        lambda out: [jax.lax.slice(out, [i], [i + 1])[0] for i in (2**31 - 1, 2**31, len(out) - 1)]
+    )
+    assert ends(out) == [2, 4, 4]
+    assert pull_back(out)[0].tolist() == [2**30, 2**31, 2**31]

@@ -81,6 +81,15 @@ def test_shard_map(sample):
     assert native and not collectives
 
 
+@pytest.mark.parametrize("kind", ["explicit", "mixed", "manual"])
+def test_references_keep_their_answers_when_sharded(kind, plain_jax):
+    mesh = make_mesh("auto" if kind == "manual" else kind)
+    for sample in SAMPLES.values():
+        function = manual(sample, mesh) if kind == "manual" else sample.function
+        got = jax.jit(function)(*shard(mesh, sample.args(), sample.in_axes))
+        assert_close(got, sample.function(*sample.args()))
+
+
 @every_op
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_vmap_over_a_sharded_axis(sample, kind):
@@ -92,6 +101,12 @@ def test_vmap_over_a_sharded_axis(sample, kind):
     assert_close(got, mapped(*stacked))
     assert_sharded(got, 0)
     assert collectives <= sample.collectives
+    if sample.differentiable:
+        gradients = jax.vmap(functools.partial(gradient, sample))
+        with jax.set_mesh(mesh):
+            got, collectives, _ = compile_and_run(gradients, args)
+        assert_close(got, gradients(*stacked))
+        assert not collectives
 
 
 @every_op
@@ -100,7 +115,7 @@ def test_sharding_any_other_axis_changes_no_answer(sample, kind):
     args, mesh = sample.args(), make_mesh(kind)
     want = sample.function(*args)
     for axis in range(args[0].ndim):
-        if args[0].shape[axis] % 2 == 0:
+        if axis != sample.in_axes[0] and args[0].shape[axis] % 2 == 0:
             first = jax.device_put(args[0], jax.NamedSharding(mesh, jax.P(*[None] * axis, "model")))
             assert_close(sample.function(first, *map(np.asarray, args[1:])), want)
 

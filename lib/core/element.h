@@ -23,6 +23,9 @@ using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
 template <class T>
 constexpr T kInfinity = static_cast<T>(INFINITY);
 
+template <class T>
+constexpr T kLog2e = static_cast<T>(1.4426950408889634);
+
 JAXOPS_INLINE double widen(double x) { return x; }
 JAXOPS_INLINE float widen(float x) { return x; }
 JAXOPS_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }

@@ -11,6 +11,14 @@
 #else
 #define JAXOPS_INLINE inline __attribute__((always_inline))
 #endif
+// The same for a lambda.
+#define JAXOPS_INLINED __attribute__((always_inline))
+
+#ifdef __CUDA_ARCH__
+#define JAXOPS_NO_UNROLL _Pragma("unroll 1")
+#else
+#define JAXOPS_NO_UNROLL
+#endif
 
 namespace jaxops {
 

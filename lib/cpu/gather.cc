@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cpu/rows.h"
 #include "cpu/run.h"
 
 namespace jaxops::cpu {
@@ -7,12 +8,6 @@ namespace {
 
 // Long rows are shared among threads in pieces of this size.
 constexpr int64_t kPieceBytes = 1 << 16;
-
-void fill_bytes(char* out, int64_t bytes, const Bytes16& pattern) {
-  for (int64_t i = 0; i < bytes; i += sizeof(pattern)) {
-    memcpy(out + i, &pattern, std::min<int64_t>(sizeof(pattern), bytes - i));
-  }
-}
 
 // Copies `bytes` at `offset` in each of output rows [begin, end).
 template <class Size>
@@ -28,19 +23,11 @@ void copy_rows(const Gather& p, int64_t begin, int64_t end, int64_t offset, Size
       if (row >= 0) [[likely]] {
         memcpy(out, rows + row * row_bytes, bytes);
       } else {
-        fill_bytes(out, bytes, p.fill);
+        repeat_pattern(out, bytes, reinterpret_cast<const char*>(&p.fill), sizeof(p.fill), 0);
       }
       out += row_bytes;
     }
   }
-}
-
-// A size known at compile time turns memcpy into a move or two.
-template <int64_t... kSizes>
-bool copy_narrow_rows(const Gather& p, int64_t begin, int64_t end) {
-  return ((p.row_bytes == kSizes &&
-           (copy_rows(p, begin, end, 0, std::integral_constant<int64_t, kSizes>{}), true)) ||
-          ...);
 }
 
 }  // namespace
@@ -51,8 +38,8 @@ void run(const Gather& p, const Threads& threads) {
   const int64_t pieces = ceil_div(p.row_bytes, kPieceBytes);
   const double cost = 1 + 0.05 * p.row_bytes / pieces;
   threads.for_ranges(rows * pieces, cost, [&](int64_t begin, int64_t end) {
-    if (copy_narrow_rows<1, 2, 4, 8, 12, 16, 32, 64>(p, begin, end)) return;
-    if (pieces == 1) return copy_rows(p, begin, end, 0, p.row_bytes);
+    if (pieces == 1)
+      return visit_row_bytes(p.row_bytes, [&](auto bytes) { copy_rows(p, begin, end, 0, bytes); });
     for (int64_t piece = begin; piece < end; ++piece) {
       const int64_t row = piece / pieces, offset = piece % pieces * kPieceBytes;
       copy_rows(p, row, row + 1, offset, std::min(kPieceBytes, p.row_bytes - offset));

@@ -7,6 +7,7 @@
 
 #include "core/beam_step.h"
 #include "core/order.h"
+#include "core/softmax.h"
 
 namespace jaxops::cpu {
 
@@ -30,7 +31,36 @@ template <class T>
 using Accumulate = void (*)(const T* x, int64_t n, Real<T>* sums);
 
 template <class T>
+using SumRow = double (*)(const T* x, int64_t n);
+
+template <class T>
 using NarrowRow = void (*)(const Real<T>* x, int64_t n, T* out);
+
+template <class T>
+using WidenRow = void (*)(const T* x, int64_t n, Real<T>* out);
+
+// Sets to `blank` the values that `where` leaves out.
+template <class Float>
+using BlankRow = void (*)(const bool* where, int64_t n, Float blank, Float* values);
+
+// What the softmax kernels take at each step. It is whole vectors of every instruction set.
+constexpr int kSoftmaxWidth = 32;
+
+// Normalises one row of `n`. `y` is null for the forward pass, and `out` may be `x`. The next
+// row is `ahead`.
+template <class Float>
+using SoftmaxRow = void (*)(SoftmaxMode mode, const Float* x, const Float* y, int64_t n,
+                            Float scale, Float* out, int64_t ahead);
+
+// The same, in place, for each column of [n, kSoftmaxWidth].
+template <class Float>
+using SoftmaxColumns = void (*)(SoftmaxMode mode, Float* x, const Float* y, int64_t n,
+                                const Float* scales);
+
+// gelu(x + bias), or its slope times `tangent`. Either of those may be null.
+template <class T>
+using GeluRow = void (*)(const T* x, const T* bias, const T* tangent, int64_t n, bool approximate,
+                         T* out);
 
 template <class Bits>
 struct WidthKernels {
@@ -41,7 +71,13 @@ template <class T>
 struct FloatKernels {
   SummarizeLogits<T> summarize_logits;
   Accumulate<T> accumulate;
+  SumRow<T> sum_row;
   NarrowRow<T> narrow_row;
+  WidenRow<T> widen_row;
+  SoftmaxRow<Real<T>> softmax_row;
+  SoftmaxColumns<Real<T>> softmax_columns;
+  BlankRow<Real<T>> blank_row;
+  GeluRow<T> gelu_row;
 };
 
 struct SimdKernels : WidthKernels<uint8_t>,

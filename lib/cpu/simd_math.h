@@ -1,9 +1,9 @@
-// Vector maths for the instruction set that the including file is compiled for.
+// Vector maths and conversions for the instruction set that the including file is compiled for.
 #pragma once
 
 #include <xsimd/xsimd.hpp>
 
-#include "core/portable.h"
+#include "core/element.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -30,24 +30,80 @@ JAXOPS_INLINE T highest_lane(Batch<T> batch) {
   return fold_max<T, Batch<T>::size>(&batch);
 }
 
-// sum + exp(x) for x <= 0, to a relative error of 2e-7. Terms under 2^-100 count as 2^-100.
-JAXOPS_INLINE Batch<float> add_exp(Batch<float> sum, Batch<float> x) {
-  using Floats = Batch<float>;
-  // Adding this rounds to an integer, and leaves that integer's exponent field in the low bits.
-  const Floats rounder(0x1.8p23f + 127), log2e(1.442695041f);
-  x = xsimd::max(x, Floats(-69.f));
-  const Floats rounded = xsimd::fma(x, log2e, rounder);
-  const Floats fraction = xsimd::fms(x, log2e, rounded - rounder);
-  Floats power(0.00132647273f);
+// Adding this rounds to an integer, and leaves that integer's exponent field in the low bits.
+constexpr float kRounder = 0x1.8p23f + 127;
+
+JAXOPS_INLINE Batch<float> power_of_two(Batch<float> rounded) {
+  return xsimd::bitwise_cast<float>(xsimd::bitwise_cast<int32_t>(rounded) << 23);
+}
+
+// 2^x for |x| <= 0.5, to a relative error of 2e-7.
+template <class V, class Fma>
+JAXOPS_INLINE V exp2_near_zero(const V& x, Fma fma) {
+  V power(0.00132647273f);
+#pragma GCC unroll 5
   for (const float coefficient : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f}) {
-    power = xsimd::fma(power, fraction, Floats(coefficient));
+    power = fma(power, x, V(coefficient));
   }
-  const auto scale = xsimd::bitwise_cast<float>(xsimd::bitwise_cast<int32_t>(rounded) << 23);
-  return xsimd::fma(power, scale, sum);
+  return power;
+}
+
+// Keeps NaN. x86 returns its second operand then, and xsimd does not promise an order.
+template <class T>
+JAXOPS_INLINE Batch<T> at_least(Batch<T> x, T lowest) {
+  const Batch<T> bound(lowest);
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 4) return _mm512_max_ps(bound, x);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return _mm256_max_ps(bound, x);
+#endif
+  return xsimd::select(x < bound, bound, x);
+}
+
+// sum + exp(x) for x <= 0, in fewer steps. Terms under 2^-100 count as 2^-100.
+JAXOPS_INLINE Batch<float> add_exp(Batch<float> sum, Batch<float> x) {
+  const auto fma = [](auto a, auto b, auto c) { return xsimd::fma(a, b, c); };
+  const Batch<float> log2e(kLog2e<float>);
+  x = xsimd::max(x, Batch<float>(-69));
+  const Batch<float> rounded = xsimd::fma(x, log2e, Batch<float>(kRounder));
+  return xsimd::fma(exp2_near_zero(xsimd::fms(x, log2e, rounded - kRounder), fma),
+                    power_of_two(rounded), sum);
 }
 
 JAXOPS_INLINE Batch<double> add_exp(Batch<double> sum, Batch<double> x) {
   return sum + xsimd::exp(x);
+}
+
+template <class T>
+void accumulate(const T* __restrict x, int64_t n, Real<T>* __restrict sums) {
+  for (int64_t i = 0; i < n; ++i) sums[i] += widen(x[i]);
+}
+
+template <class T>
+double sum_row(const T* x, int64_t n) {
+  constexpr int64_t kLanes = 32, kChunk = 64 * kLanes;
+  double total = 0;
+  int64_t i = 0;
+  while (i + kLanes <= n) {
+    Real<T> sums[kLanes] = {};
+    for (const int64_t end = smaller(n, i + kChunk); i + kLanes <= end; i += kLanes)
+      accumulate(x + i, kLanes, sums);
+    for (int half = kLanes / 2; half > 0; half /= 2) accumulate(sums + half, half, sums);
+    total += sums[0];
+  }
+  Real<T> rest = 0;
+  for (; i < n; ++i) rest += widen(x[i]);
+  return total + rest;
+}
+
+template <class T>
+void narrow_row(const Real<T>* __restrict x, int64_t n, T* __restrict out) {
+  for (int64_t i = 0; i < n; ++i) out[i] = narrow<T>(x[i]);
+}
+
+template <class T>
+void widen_row(const T* __restrict x, int64_t n, Real<T>* __restrict out) {
+  for (int64_t i = 0; i < n; ++i) out[i] = widen(x[i]);
 }
 
 }  // namespace

@@ -8,60 +8,83 @@ namespace jaxops::cuda {
 
 constexpr int kCopyThreads = 256;
 
-// For each thread. A vector made of narrower units already has several loads in flight.
+// For each thread and round. A vector of the narrowest units already has many loads in flight.
 template <class Unit>
-constexpr int kCopyVectors = sizeof(Unit) == kVectorBytes ? 2 : 1;
+constexpr int kCopyVectors = sizeof(Unit) >= 4 ? 2 : 1;
 
 template <class Index>
 constexpr Index kNoRow = ~Index{0};
 
-// `Unit` is the widest type that divides a row. `source_row` maps an output row to a row of
-// `source`, or to kNoRow for `fill`.
-template <class Unit, class Index, class SourceRow>
-__device__ __forceinline__ Vector<Unit> assemble_vector(const Unit* source, SourceRow source_row,
-                                                        Divisor<Index> width, Index first,
-                                                        Index size, Vector<Unit> fill) {
-  constexpr int kUnits = Vector<Unit>::kSize;
-  const auto [row, column] = width.divide(first);
-  if (kUnits == 1 || column + 2 * kUnits <= width.value) {
-    const Index from = source_row(row);
-    if (from == kNoRow<Index>) return fill;
-    const Unit* start = source + (from * width.value + column);
-    return kUnits == 1 ? load_aligned(start) : load_unaligned(start);
-  }
-  Vector<Unit> vector = fill;
-#pragma unroll
-  for (int u = 0; u < kUnits; ++u) {
-    const auto [unit_row, unit_column] = width.divide(smaller<Index>(first + u, size - 1));
-    const Index from = source_row(unit_row);
-    if (from != kNoRow<Index>) vector.element[u] = source[from * width.value + unit_column];
-  }
-  return vector;
-}
+template <class Unit, class Index>
+struct RowCopy {
+  const Unit* source;
+  Unit* out;
+  // An output row is one or more copies of a source row. Both count the widest unit that fits.
+  Divisor<Index> width, source_width;
+  Index size;
+  int rounds;  // of vectors for each thread
+  Vector<Unit> fill;
 
-template <class Unit, class Index, class SourceRow>
-__global__ void __launch_bounds__(kCopyThreads)
-    copy_rows(const Unit* __restrict__ source, Unit* __restrict__ out, SourceRow source_row,
-              Divisor<Index> width, Index size, Vector<Unit> fill) {
-  constexpr int kUnits = Vector<Unit>::kSize, kStep = kCopyThreads * kUnits;
-  constexpr int kVectors = kCopyVectors<Unit>;
-  const Index first = Index{blockIdx.x} * (kVectors * kStep) + threadIdx.x * kUnits;
-  Vector<Unit> vectors[kVectors];
+  template <class RowMap>
+  __device__ __forceinline__ Vector<Unit> assemble(const RowMap& map, Index first) const {
+    constexpr int kUnits = Vector<Unit>::kSize;
+    const auto [row, column] = width.divide(first);
+    const Index period = source_width.value;
+    Index from = map.source_row(row),
+          phase = period == width.value ? column : source_width.divide(column).remainder;
+    Vector<Unit> vector = fill;
+    if (column + kUnits <= width.value) {
+      if (from == kNoRow<Index>) return fill;
+      const Unit* start = source + from * period;
+      if (kUnits == 1) return load_aligned(start + phase);
+      if (period == 1) {
+        const Unit unit = *start;
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    const Index at = smaller<Index>(first + v * kStep, size - 1);
-    vectors[v] = assemble_vector(source, source_row, width, at, size, fill);
-  }
+        for (Unit& each : vector.element) each = unit;
+      } else if (kUnits > 4 && phase + 2 * kUnits <= period) {
+        return load_unaligned(start + phase);
+      } else {
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    const Index at = first + v * kStep;
-    if (at + kUnits <= size) {
-      *reinterpret_cast<Vector<Unit>*>(out + at) = vectors[v];
-    } else if constexpr (kUnits > 1) {
-#pragma unroll
-      for (int u = 0; u < kUnits; ++u) {
-        if (at + u < size) out[at + u] = vectors[v].element[u];
+        for (Unit& each : vector.element)
+          each = start[phase], phase = phase + 1 == period ? 0 : phase + 1;
       }
+      return vector;
+    }
+    // The vector spans rows. Its units are found independently, so their loads overlap. The rare
+    // forms are not unrolled, which would compile the row map many more times.
+#pragma unroll(kUnits <= 8 && sizeof(Index) == 4 ? kUnits : 1)
+    for (int u = 0; u < kUnits; ++u) {
+      const Index own =
+          u ? map.source_row(width.divide(smaller<Index>(first + u, size - 1)).quotient) : from;
+      if (own != kNoRow<Index>) vector.element[u] = source[own * period + phase];
+      phase = phase + 1 == period ? 0 : phase + 1;
+    }
+    return vector;
+  }
+};
+
+// A row map gives each output row's source row, or kNoRow for the fill. The whole block calls its
+// `for_rows(first, last)` once, and then asks what that returns.
+template <class Unit, class Index, class RowMap>
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_rows(const __grid_constant__ RowCopy<Unit, Index> copy,
+              const __grid_constant__ RowMap shared_map) {
+  constexpr int kVectors = kCopyVectors<Unit>, kStep = kCopyThreads * Vector<Unit>::kSize;
+  const Index block_size = copy.rounds * kVectors * kStep, begin = blockIdx.x * block_size;
+  const Index end = smaller<Index>(begin + block_size, copy.size);
+  const auto& map =
+      shared_map.for_rows(copy.width.divide(begin).quotient, copy.width.divide(end - 1).quotient);
+#pragma unroll 1
+  for (Index first = begin + threadIdx.x * Vector<Unit>::kSize; first < end;
+       first += kVectors * kStep) {
+    Vector<Unit> vectors[kVectors];
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v)
+      vectors[v] = copy.assemble(map, smaller<Index>(first + v * kStep, end - 1));
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const Index at = first + v * kStep;
+      if (at < end) store_up_to(copy.out + at, vectors[v], end - at);
     }
   }
 }
@@ -73,23 +96,39 @@ auto visit_unit(int64_t row_bytes, Visit visit) {
   return visit_width(row_bytes & -row_bytes, visit);
 }
 
-// `make_source_row(Index)` builds the row map for the index type that the sizes call for.
-template <class MakeSourceRow>
-cudaError_t launch_copy_rows(const void* source, int64_t source_rows, void* out, int64_t rows,
-                             int64_t row_bytes, Bytes16 fill, MakeSourceRow make_source_row,
-                             cudaStream_t stream) {
-  if (rows == 0 || row_bytes == 0) return cudaSuccess;
-  return visit_unit(row_bytes, [&]<class Unit>(Unit) {
-    const int64_t width = row_bytes / sizeof(Unit);
-    return visit_index(std::max(rows, source_rows) * width, [&]<class Index>(Index index) {
-      auto source_row = make_source_row(index);
-      const int64_t blocks =
-          ceil_div(rows * row_bytes, kCopyVectors<Unit> * kCopyThreads * kVectorBytes);
-      return run(copy_rows<Unit, Index, decltype(source_row)>, {blocks, kCopyThreads}, stream,
-                 static_cast<const Unit*>(source), static_cast<Unit*>(out), source_row,
-                 Divisor<Index>(width), static_cast<Index>(rows * width),
-                 bit_cast<Vector<Unit>>(fill));
-    });
+struct RowCopyShape {
+  const void* source;
+  void* out;
+  int64_t rows, row_bytes;  // of the output, and of a source row
+  int64_t most_rows;        // the largest number that the row map counts to
+  int64_t times = 1;        // that an output row holds its source row
+  int rounds = 1;           // more for a row map with a costly start
+  Bytes16 fill = {};
+};
+
+// `with_map(Index, launch)` calls `launch(map)` with a row map for that index type.
+template <class WithMap>
+cudaError_t launch_copy_rows(const RowCopyShape& shape, WithMap with_map, cudaStream_t stream) {
+  if (shape.rows == 0 || shape.row_bytes == 0) return cudaSuccess;
+  return visit_unit(shape.row_bytes, [&]<class Unit>(Unit) {
+    const int64_t source_width = shape.row_bytes / sizeof(Unit), width = source_width * shape.times;
+    const int64_t blocks = ceil_div(shape.rows * shape.times * shape.row_bytes,
+                                    kCopyVectors<Unit> * kCopyThreads * kVectorBytes);
+    const int rounds = std::clamp<int64_t>(blocks / (16 * multiprocessors()), 1, shape.rounds);
+    return visit_index(
+        std::max(shape.rows, shape.most_rows) * width, [&]<class Index>(Index index) {
+          const RowCopy<Unit, Index> copy{static_cast<const Unit*>(shape.source),
+                                          static_cast<Unit*>(shape.out),
+                                          Divisor<Index>(width),
+                                          Divisor<Index>(source_width),
+                                          static_cast<Index>(shape.rows * width),
+                                          rounds,
+                                          bit_cast<Vector<Unit>>(shape.fill)};
+          return with_map(index, [&]<class RowMap>(const RowMap& map, int64_t shared_bytes = 0) {
+            return run(copy_rows<Unit, Index, RowMap>,
+                       {ceil_div(blocks, rounds), kCopyThreads, shared_bytes}, stream, copy, map);
+          });
+        });
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include "core/divisor.h"
 #include "cuda/intrinsics.cuh"
 #include "cuda/plans.h"
 
@@ -26,13 +27,14 @@ inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessor
 
 // Leaves room for a kernel's static shared memory.
 inline int max_dynamic_shared_bytes() {
-  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 4096;
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 12 * 1024;
 }
 
 struct Grid {
   int64_t blocks;
   int threads;
   int64_t shared_bytes = 0;
+  int cluster = 1;  // blocks that run together, on sm_90 and later
 
   static Grid covering(int64_t work, int threads) { return {ceil_div(work, threads), threads}; }
 };
@@ -42,15 +44,21 @@ cudaError_t run(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
                 const Arguments&... arguments) {
   if (grid.blocks == 0) return cudaSuccess;
   if (grid.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  if (grid.shared_bytes > 44 * 1024) {
+  if (grid.shared_bytes > 24 * 1024) {
     // Always the maximum, so that concurrent launches cannot lower it for each other.
     JAXOPS_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     max_dynamic_shared_bytes()));
   }
+  if (grid.cluster > 8)
+    JAXOPS_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-                                  .stream = stream};
+                                  .stream = stream,
+                                  .attrs = &cluster,
+                                  .numAttrs = grid.cluster > 1};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
@@ -62,35 +70,6 @@ struct Carver {
   JAXOPS_INLINE T* take(int64_t bytes) {
     next += bytes;
     return reinterpret_cast<T*>(next - bytes);
-  }
-};
-
-template <class Index>
-struct Quotient {
-  Index quotient, remainder;
-};
-
-template <class Index>
-struct Divisor {
-  Index value;
-
-  explicit Divisor(int64_t value) : value(value) {}
-  __device__ Quotient<Index> divide(Index n) const { return {n / value, n % value}; }
-};
-
-// Divides numbers below 2^31 with one multiplication.
-template <>
-struct Divisor<uint32_t> {
-  uint32_t value, shift, multiplier;
-
-  explicit Divisor(int64_t divisor)
-      : value(std::max<int64_t>(divisor, 1)),
-        shift(ceil_log2(value)),
-        multiplier((((uint64_t{1} << shift) - value) << 32) / value + 1) {}
-
-  __device__ Quotient<uint32_t> divide(uint32_t n) const {
-    const uint32_t quotient = (__umulhi(n, multiplier) + n) >> shift;
-    return {quotient, n - quotient * value};
   }
 };
 
@@ -174,7 +153,8 @@ __device__ __forceinline__ T highest_of_lanes(T value, int lanes = kWarpSize) {
   return reduce_lanes(value, lanes, [](T a, T b) { return higher(a, b); });
 }
 
-__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * 1.442695041f); }
+__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * kLog2e<float>); }
+__device__ __forceinline__ double fast_exp2(double x) { return exp2(x); }
 __device__ __forceinline__ double fast_exp(double x) { return exp(x); }
 
 }  // namespace jaxops::cuda

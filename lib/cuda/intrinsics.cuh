@@ -1,13 +1,78 @@
 // Instructions that CUDA C++ has no plain spelling for.
 #pragma once
 
-#include <cstdint>
+#include "core/element.h"
 
 namespace jaxops::cuda {
 
 __device__ __forceinline__ char* dynamic_shared_memory() {
   extern __shared__ __align__(16) char memory[];
   return memory;
+}
+
+// Starts a 16-byte copy to shared memory, of which only the first `bytes` are read.
+__device__ __forceinline__ void start_copy(void* shared, const void* global, uint32_t bytes) {
+  const uint32_t address = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
+
+// Waits for this thread's copies.
+__device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Launchers ask for clusters only where the kernel was compiled for them.
+__device__ __forceinline__ void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void cluster_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The same shared variable in another block of the cluster.
+template <class T>
+__device__ __forceinline__ T* in_block(T* shared, uint32_t block) {
+#if __CUDA_ARCH__ >= 900
+  return static_cast<T*>(__cluster_map_shared_rank(shared, block));
+#else
+  return shared;
+#endif
+}
+
+// Rounds two floats at once. The first is in the low half.
+template <class Half>
+__device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<Half, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Of the two halves of each word. NaN loses.
+template <class Half>
+__device__ __forceinline__ uint32_t max_pairs(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<Half, BFloat16>) {
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  } else {
+    asm("max.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  }
+  return pair;
+}
+
+// Within one unit in the last place.
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
 }
 
 // NaN if either is.

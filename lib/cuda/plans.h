@@ -18,7 +18,7 @@ constexpr int kVectorBytes = 16;
 // A warp reduces this much of a row at a time.
 constexpr int kTileBytes = 4 * kWarpSize * kVectorBytes;
 // Shared memory that a block can have on every supported GPU.
-constexpr int64_t kPortableSharedBytes = 95 * 1024;
+constexpr int64_t kPortableSharedBytes = 87 * 1024;
 
 // A surviving group: which row it is in, and where it starts.
 struct alignas(8) GroupRef {

@@ -48,12 +48,6 @@ struct RowSums {
   uint32_t chunk, chunks;
   Divisor<Index> packs, outer;
 
-  template <class Term>
-  __device__ static void add(Sum& sum, const Term term) {
-#pragma unroll
-    for (int e = 0; e < N; ++e) sum.element[e] += widen(term.element[e]);
-  }
-
   __device__ Pack update(Index table, Index pick, Index column) const {
     return updates[(table * static_cast<Index>(picks.m) + pick) * packs.value + column];
   }
@@ -62,7 +56,7 @@ struct RowSums {
                              uint32_t end) const {
     const int32_t* picked = order + item * picks.m;
 #pragma unroll 4
-    for (uint32_t i = begin; i < end; ++i) add(sum, update(table, picked[i], column));
+    for (uint32_t i = begin; i < end; ++i) add_to(sum, update(table, picked[i], column));
   }
 };
 
@@ -102,7 +96,7 @@ __global__ void __launch_bounds__(kThreads)
       sums.add_sorted(sum, item, table, column, begin, first * sums.chunk);
 #pragma unroll 4
       for (uint32_t chunk = first; chunk < last; ++chunk) {
-        sums.add(sum, sums.partials[(table * sums.chunks + chunk) * sums.packs.value + column]);
+        add_to(sum, sums.partials[(table * sums.chunks + chunk) * sums.packs.value + column]);
       }
       begin = last * sums.chunk;
     }
@@ -114,12 +108,9 @@ __global__ void __launch_bounds__(kThreads)
       matches |= uint32_t{sums.picks.row(item * sums.picks.m + pick) == row} << pick;
     }
     for (; matches; matches &= matches - 1)
-      sums.add(sum, sums.update(table, __ffs(matches) - 1, column));
+      add_to(sum, sums.update(table, __ffs(matches) - 1, column));
   }
-  Vector<T, N> result;
-#pragma unroll
-  for (int e = 0; e < N; ++e) result.element[e] = narrow<T>(sum.element[e]);
-  out[i] = result;
+  out[i] = narrow_all<T>(sum.element);
 }
 
 struct SortedPicks {

@@ -44,4 +44,46 @@ __device__ __forceinline__ Vector<T> load_unaligned(const T* pointer) {
   return bit_cast<Vector<T>>(Bytes16{{word[0], word[1], word[2], word[3]}});
 }
 
+template <class T>
+__device__ __forceinline__ Vector<T> load_shared(const Vector<T>* vector) {
+  return bit_cast<Vector<T>>(*reinterpret_cast<const uint4*>(vector));
+}
+
+// Through whole words, or the compiler may split a store of narrow elements.
+template <class T, int N>
+__device__ __forceinline__ void store_aligned(T* pointer, const Vector<T, N>& vector) {
+  using Words = Vector<uint32_t, sizeof(vector) / sizeof(uint32_t)>;
+  *reinterpret_cast<Words*>(pointer) = bit_cast<Words>(vector);
+}
+
+template <class T, class Count>
+__device__ __forceinline__ void store_up_to(T* pointer, const Vector<T> vector, Count count) {
+  if (count >= vector.kSize) return store_aligned(pointer, vector);
+#pragma unroll
+  for (int e = 0; e < vector.kSize; ++e) {
+    if (e < count) pointer[e] = vector.element[e];
+  }
+}
+
+template <class Float, class T, int N>
+__device__ __forceinline__ void add_to(Vector<Float, N>& sum, const Vector<T, N> term) {
+#pragma unroll
+  for (int e = 0; e < N; ++e) sum.element[e] += widen(term.element[e]);
+}
+
+template <class T, int N>
+__device__ __forceinline__ Vector<T, N> narrow_all(const Real<T> (&values)[N]) {
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+    uint32_t pairs[N / 2];
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) pairs[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+    return bit_cast<Vector<T, N>>(pairs);
+  } else {
+    Vector<T, N> vector;
+#pragma unroll
+    for (int e = 0; e < N; ++e) vector.element[e] = narrow<T>(values[e]);
+    return vector;
+  }
+}
+
 }  // namespace jaxops::cuda

@@ -17,6 +17,11 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+int32_t int32(int64_t size) {
+  require(size >= 0 && size <= INT32_MAX, "a size or token does not fit in int32");
+  return size;
+}
+
 Array::Array(xla::ffi::AnyBuffer buffer, int64_t batch_rank)
     : buffer_(buffer), batch_rank_(batch_rank) {
   require(batch_rank >= 0 && core_rank() >= 0, "a buffer lacks the batch axes");
@@ -48,6 +53,23 @@ void* Array::data(DataType expected, Shape shape) const {
 Integers Array::integers(Shape shape) const {
   const bool wide = type() == DataType::S64;
   return {data(wide ? DataType::S64 : DataType::S32, shape), wide};
+}
+
+Broadcast Array::broadcast_to(const Array& full, DataType expected) const {
+  require(type() == expected, "a buffer has the wrong dtype");
+  require(core_rank() == full.core_rank(), "a broadcast buffer has the wrong rank");
+  Broadcast broadcast{buffer_.untyped_data()};
+  int64_t stride = 1;
+  for (int64_t axis = core_rank() - 1; axis >= -batch_rank_; stride *= dim(axis--)) {
+    require(dim(axis) == 1 || dim(axis) == full.dim(axis), "a buffer does not broadcast");
+    const int64_t step = dim(axis) == 1 ? 0 : stride;
+    if (axis == 0) {
+      broadcast.step = step;
+    } else {
+      require(broadcast.add_outer_axis(full.dim(axis), step), "a broadcast has too many parts");
+    }
+  }
+  return broadcast;
 }
 
 Call::Call(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,

@@ -7,6 +7,7 @@
 #include <initializer_list>
 #include <string_view>
 
+#include "core/broadcast.h"
 #include "core/element.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -15,6 +16,7 @@ namespace jaxops::ffi {
 using xla::ffi::DataType;
 
 void require(bool condition, const char* message);
+int32_t int32(int64_t size);
 
 // A buffer whose leading axes are the call's batch axes.
 class Array {
@@ -24,10 +26,13 @@ class Array {
   DataType type() const { return buffer_.element_type(); }
   int element_bytes() const { return xla::ffi::ByteWidth(type()); }
   FloatType float_type() const;
+  // The type that arithmetic on its floats is done in.
+  DataType real_type() const { return type() == DataType::F64 ? DataType::F64 : DataType::F32; }
 
   int64_t items() const { return extent(-batch_rank_, 0); }
   int64_t core_rank() const { return buffer_.dimensions().size() - batch_rank_; }
   int64_t dim(int64_t core_axis) const { return extent(core_axis, core_axis + 1); }
+  int32_t dim32(int64_t core_axis) const { return int32(dim(core_axis)); }
   // The product of the core axes in [begin, end).
   int64_t extent(int64_t begin, int64_t end) const;
 
@@ -38,6 +43,9 @@ class Array {
   int32_t* int32s(Shape shape) const { return static_cast<int32_t*>(data(DataType::S32, shape)); }
   float* floats(Shape shape) const { return static_cast<float*>(data(DataType::F32, shape)); }
   bool* bools(Shape shape) const { return static_cast<bool*>(data(DataType::PRED, shape)); }
+
+  // This array as broadcast to the shape of `full`, whose rows run along its first core axis.
+  Broadcast broadcast_to(const Array& full, DataType expected) const;
 
  private:
   xla::ffi::AnyBuffer buffer_;

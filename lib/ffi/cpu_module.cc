@@ -2,7 +2,9 @@
 
 #include "cpu/run.h"
 #include "cpu/simd.h"
+#include "cuda/expansion_plans.h"
 #include "cuda/plans.h"
+#include "cuda/softmax_plan.h"
 #include "ffi/handlers.h"
 
 namespace jaxops::ffi {
@@ -28,6 +30,12 @@ PYBIND11_MODULE(_cpu, module) {
   // Bytes of CUDA workspace for one item.
   module.def("top_k_workspace", cuda::top_k_workspace);
   module.def("beam_step_workspace", cuda::beam_step_workspace);
+  module.def("softmax_workspace", cuda::softmax_workspace);
+  module.def("sum_tiles_workspace", cuda::sum_tiles_workspace);
+  module.def("sequence_workspace",
+             [](int64_t count, int64_t total_rows, int64_t row_bytes, bool sums) {
+               return cuda::SequencePlan{count, total_rows, row_bytes, sums}.item_bytes();
+             });
   module.def("beam_advance_workspace", cuda::beam_advance_workspace);
   module.def("scatter_add_workspace",
              [](int64_t outer, int64_t n, int64_t m, int64_t row, int bytes) {

@@ -7,7 +7,11 @@
 #include "core/beam_advance.h"
 #include "core/beam_decode.h"
 #include "core/beam_step.h"
+#include "core/expand.h"
 #include "core/gather.h"
+#include "core/gelu.h"
+#include "core/sequence_expand.h"
+#include "core/softmax.h"
 #include "core/top_k.h"
 #include "ffi/call.h"
 
@@ -26,6 +30,15 @@ BeamAdvance parse_beam_advance(const Call& call);
 BeamDecode parse_beam_decode(const Call& call);
 Gather parse_gather(const Call& call);
 ScatterAdd parse_scatter_add(const Call& call);
+Softmax parse_softmax(const Call& call);
+Softmax parse_softmax_tangent(const Call& call);
+Gelu parse_gelu(const Call& call);
+Gelu parse_gelu_tangent(const Call& call);
+Expand parse_expand(const Call& call);
+SumTiles parse_sum_tiles(const Call& call);
+SequenceExpand parse_sequence_expand(const Call& call);
+SumRepeats parse_sum_repeats(const Call& call);
+RunningTotal parse_running_total(const Call& call);
 
 inline constexpr std::tuple kOps{
     Op<TopK>{"jaxops_top_k", 2, parse_top_k},
@@ -34,6 +47,15 @@ inline constexpr std::tuple kOps{
     Op<BeamDecode>{"jaxops_beam_search_decode", 1, parse_beam_decode},
     Op<Gather>{"jaxops_gather", 1, parse_gather},
     Op<ScatterAdd>{"jaxops_scatter_add", 1, parse_scatter_add},
+    Op<Softmax>{"jaxops_softmax", 1, parse_softmax},
+    Op<Softmax>{"jaxops_softmax_tangent", 1, parse_softmax_tangent},
+    Op<Gelu>{"jaxops_gelu", 1, parse_gelu},
+    Op<Gelu>{"jaxops_gelu_tangent", 1, parse_gelu_tangent},
+    Op<Expand>{"jaxops_expand", 1, parse_expand},
+    Op<SumTiles>{"jaxops_sum_tiles", 1, parse_sum_tiles},
+    Op<SequenceExpand>{"jaxops_sequence_expand", 1, parse_sequence_expand},
+    Op<SumRepeats>{"jaxops_sum_repeats", 1, parse_sum_repeats},
+    Op<RunningTotal>{"jaxops_running_total", 1, parse_running_total},
 };
 
 }  // namespace jaxops::ffi

@@ -12,29 +12,11 @@ NumberKind number_kind(const Array& array) {
   return NumberKind::kFloat;
 }
 
-int32_t int32(int64_t size) {
-  require(size >= 0 && size <= INT32_MAX, "a size or token does not fit in int32");
-  return size;
-}
-
-// `table` is [outer..., n, row...], with n at the call's `axis`.
-RowPicks parse_picks(const Call& call, const Array& table) {
-  const int64_t axis = call.integer("axis");
-  require(axis >= 0, "axis is negative");
-  const Array indices = call.operand(1);
-  const int64_t items = table.items(), m = indices.extent(0, indices.core_rank());
-  return {indices.integers({items, m}), items, table.extent(0, axis), table.dim(axis), m};
-}
-
-int64_t row_size(const Call& call, const Array& table) {
-  return table.extent(call.integer("axis") + 1, table.core_rank());
-}
-
 }  // namespace
 
 TopK parse_top_k(const Call& call) {
   const Array x = call.operand(0), values = call.result(0);
-  const int64_t rows = x.items(), n = int32(x.dim(0)), k = values.dim(0);
+  const int64_t rows = x.items(), n = x.dim32(0), k = values.dim(0);
   require(k <= n, "k exceeds the row length");
   return {.x = x.data(x.type(), {rows, n}),
           .values = values.data(x.type(), {rows, k}),
@@ -49,9 +31,9 @@ TopK parse_top_k(const Call& call) {
 
 BeamStep parse_beam_step(const Call& call) {
   const Array logits = call.operand(0), ids = call.result(0);
-  const int64_t items = logits.items(), beams = int32(logits.dim(0));
-  const int64_t vocab = int32(logits.dim(1)), k = int32(ids.dim(0));
-  const DataType real = logits.type() == DataType::F64 ? DataType::F64 : DataType::F32;
+  const int64_t items = logits.items(), beams = logits.dim32(0);
+  const int64_t vocab = logits.dim32(1), k = ids.dim32(0);
+  const DataType real = logits.real_type();
   require(k <= beams * vocab, "k exceeds the number of candidates");
   const bool has_finished = call.has_operand(2);
   return {.logits = logits.data(logits.type(), {items, beams, vocab}),
@@ -72,8 +54,8 @@ BeamStep parse_beam_step(const Call& call) {
 BeamAdvance parse_beam_advance(const Call& call) {
   const Array ids = call.operand(0), eos_ids = call.operand(3), history = call.operand(4);
   const int64_t items = ids.items();
-  const int32_t candidates = int32(ids.dim(0)), eos_count = int32(eos_ids.dim(0));
-  const int32_t max_steps = int32(history.dim(0)), beams = int32(history.dim(1)) / 2;
+  const int32_t candidates = ids.dim32(0), eos_count = eos_ids.dim32(0);
+  const int32_t max_steps = history.dim32(0), beams = history.dim32(1) / 2;
   require(beams > 0 && candidates > 0, "a search needs beams and candidates");
   const auto record = [&](auto array) {
     return SearchRecord{array(0).int32s({items, max_steps, 2, beams}),
@@ -101,8 +83,8 @@ BeamAdvance parse_beam_advance(const Call& call) {
 
 BeamDecode parse_beam_decode(const Call& call) {
   const Array ids = call.operand(0);
-  const int64_t outer = ids.items(), time = int32(ids.dim(0));
-  const int64_t batch = ids.dim(1), beams = int32(ids.dim(2));
+  const int64_t outer = ids.items(), time = ids.dim32(0);
+  const int64_t batch = ids.dim(1), beams = ids.dim32(2);
   const Array::Shape shape{outer, time, batch, beams};
   const bool has_end = call.integer("has_end") != 0;
   require(has_end || !call.has_operand(2), "lengths need an end token");
@@ -116,33 +98,6 @@ BeamDecode parse_beam_decode(const Call& call) {
           .beams = beams,
           .has_end = has_end,
           .end_id = call.integer("end_id")};
-}
-
-Gather parse_gather(const Call& call) {
-  const Array table = call.operand(0);
-  const RowPicks picks = parse_picks(call, table);
-  const int64_t row = row_size(call, table);
-  const int64_t fill[] = {call.integer("fill_low"), call.integer("fill_high")};
-  return {.picks = picks,
-          .table = table.data(table.type(), {picks.items, picks.outer, picks.n, row}),
-          .out = call.result(0).data(table.type(), {picks.items, picks.outer, picks.m, row}),
-          .row_bytes = row * table.element_bytes(),
-          .fill = bit_cast<Bytes16>(fill)};
-}
-
-ScatterAdd parse_scatter_add(const Call& call) {
-  const Array table = call.result(0);
-  const RowPicks picks = parse_picks(call, table);
-  const int64_t row = row_size(call, table);
-  // A complex number is added as two floats.
-  const bool single = table.type() == DataType::C64,
-             complex = single || table.type() == DataType::C128;
-  const FloatType part = single ? FloatType::kFloat32 : FloatType::kFloat64;
-  return {.picks = picks,
-          .updates = call.operand(0).data(table.type(), {picks.items, picks.outer, picks.m, row}),
-          .table = table.data(table.type(), {picks.items, picks.outer, picks.n, row}),
-          .row_size = complex ? 2 * row : row,
-          .type = complex ? part : table.float_type()};
 }
 
 }  // namespace jaxops::ffi

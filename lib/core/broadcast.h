@@ -1,0 +1,48 @@
+// An operand that is read as if it had the shape of a larger one.
+#pragma once
+
+#include "core/divisor.h"
+
+namespace jaxops {
+
+// The larger array is seen as rows along one axis, numbered over all its other axes.
+struct Broadcast {
+  static constexpr int kMaxAxes = 5;
+
+  const void* data = nullptr;  // null for an operand that was not given
+  int64_t step = 0;            // from one element of a row to the next
+  // The other axes, innermost first, and merged where they can be.
+  int axes = 0;
+  AnyDivisor sizes[kMaxAxes];
+  int64_t strides[kMaxAxes] = {};
+
+  // Returns false if there are too many.
+  bool add_outer_axis(int64_t size, int64_t stride) {
+    if (size == 1) return true;
+    if (axes && stride == strides[axes - 1] * sizes[axes - 1].value) {
+      sizes[axes - 1] = AnyDivisor(sizes[axes - 1].value * size);
+      return true;
+    }
+    if (axes == kMaxAxes) return false;
+    sizes[axes] = AnyDivisor(size);
+    strides[axes++] = stride;
+    return true;
+  }
+
+  bool is_same_for_all_rows() const { return axes <= 1 && strides[0] == 0; }
+
+  template <class T>
+  JAXOPS_INLINE const T* row(int64_t index) const {
+    const T* first = static_cast<const T*>(data);
+    int axis = 0;
+    JAXOPS_NO_UNROLL
+    for (; axis < axes - 1; ++axis) {
+      const Quotient<int64_t> split = sizes[axis].divide(index);
+      first += split.remainder * strides[axis];
+      index = split.quotient;
+    }
+    return first + index * strides[axis];
+  }
+};
+
+}  // namespace jaxops

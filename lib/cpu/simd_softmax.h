@@ -1,0 +1,133 @@
+// The softmax family on unmasked values in the type of the arithmetic.
+#pragma once
+
+#include "core/softmax.h"
+#include "cpu/simd.h"
+#include "cpu/simd_pack.h"
+
+namespace jaxops::cpu {
+namespace {
+
+template <class Float>
+using SoftmaxMath = SimdMath<Float, smaller<int>(4, kSoftmaxWidth / Batch<Float>::size)>;
+
+// Sums in two levels, or the small terms of a long row would be rounded away.
+template <class V>
+struct LongSum {
+  V earlier = 0, recent = 0;
+  uint32_t count = 0;
+
+  JAXOPS_INLINE void add(const V& term) {
+    recent = recent + term;
+    if (++count % 128 == 0) [[unlikely]]
+      earlier = earlier + recent, recent = 0;
+  }
+
+  JAXOPS_INLINE V total() const { return earlier + recent; }
+};
+
+// `steps(visit)` calls visit(x, y, out) with pointers to each step's values. `across` finishes a
+// reduction over the steps. The slowest pass fetches what is `ahead`, where the next row is.
+template <SoftmaxMode kMode, class Math, class Steps, class Across>
+JAXOPS_INLINE void normalize(typename Math::Value scale, Steps steps, Across across,
+                             int64_t ahead) {
+  using V = typename Math::Value;
+  using Float = typename Math::Float;
+  LongSum<V> sum;
+  if constexpr (kMode >= SoftmaxMode::kTangent) {
+    SoftmaxLinear<Math> row{scale};
+    steps([&](auto x, auto y, auto out) JAXOPS_INLINED {
+      prefetch<V>(out);
+      sum.add(row.term(V::load(x), V::load(y), kMode));
+    });
+    row.sum = across(sum.total(), false);
+    steps([&](auto x, auto y, auto out) JAXOPS_INLINED {
+      prefetch<V>(x + ahead), prefetch<V>(y + ahead);
+      row.result(V::load(x), V::load(y), kMode).store(out);
+    });
+  } else {
+    constexpr bool kLog = kMode == SoftmaxMode::kLogSoftmax;
+    SoftmaxForward<Math> row(scale);
+    V max(-kInfinity<Float>);
+    steps([&](auto x, auto, auto)
+              JAXOPS_INLINED { max = Math::max(max, row.with_sign(V::load(x))); });
+    row.set_max(across(max, true));
+    steps([&](auto x, auto, auto out) JAXOPS_INLINED {
+      prefetch<V>(x + ahead), prefetch<V>(out + ahead);
+      const V term = row.term(V::load(x));
+      if (!kLog) term.store(out);
+      sum.add(term);
+    });
+    row.set_sum(across(sum.total(), false), kLog);
+    steps([&](auto x, auto, auto out) JAXOPS_INLINED {
+      (kLog ? row.result(V::load(x), true) : V::load(out) * row.factor).store(out);
+    });
+  }
+}
+
+template <class Math, class Steps, class Across>
+JAXOPS_INLINE void normalize(SoftmaxMode mode, typename Math::Value scale, Steps steps,
+                             Across across, int64_t ahead) {
+  using enum SoftmaxMode;
+  if (mode == kSoftmax) normalize<kSoftmax, Math>(scale, steps, across, ahead);
+  if (mode == kLogSoftmax) normalize<kLogSoftmax, Math>(scale, steps, across, ahead);
+  if (mode == kTangent) normalize<kTangent, Math>(scale, steps, across, ahead);
+  if (mode == kLogTangent) normalize<kLogTangent, Math>(scale, steps, across, ahead);
+  if (mode == kLogCotangent) normalize<kLogCotangent, Math>(scale, steps, across, ahead);
+}
+
+template <class Float>
+[[gnu::flatten]] void softmax_row(SoftmaxMode mode, const Float* x, const Float* y, int64_t n,
+                                  Float scale, Float* out, int64_t ahead) {
+  using Math = SoftmaxMath<Float>;
+  using V = typename Math::Value;
+  const int64_t whole = n / V::kSize * V::kSize, rest = n - whole;
+  const SoftmaxBlanks<Float> blanks(mode, scale);
+  if (!y) y = x;
+  Float last_x[V::kSize], last_y[V::kSize];
+  V(blanks.x).store(last_x);
+  V(blanks.y).store(last_y);
+  for (int64_t i = 0; i < rest; ++i) last_x[i] = x[whole + i], last_y[i] = y[whole + i];
+
+  const auto steps = [&](auto visit) JAXOPS_INLINED {
+    for (int64_t i = 0; i < whole; i += V::kSize) visit(x + i, y + i, out + i);
+    if (rest) visit(last_x, last_y, last_x);
+  };
+  const auto across = [](const V& lanes, bool highest) {
+    Batch<Float> total = lanes.part[0];
+    for (size_t i = 1; i < sizeof(V) / sizeof(total); ++i)
+      total = highest ? xsimd::max(total, lanes.part[i]) : total + lanes.part[i];
+    return V(highest ? highest_lane(total) : xsimd::reduce_add(total));
+  };
+  normalize<Math>(mode, V(scale), steps, across, ahead);
+  for (int64_t i = 0; i < rest; ++i) out[whole + i] = last_x[i];
+}
+
+template <class Float>
+[[gnu::flatten]] void softmax_columns(SoftmaxMode mode, Float* x, const Float* y, int64_t n,
+                                      const Float* scales) {
+  using Math = SoftmaxMath<Float>;
+  using V = typename Math::Value;
+  if (!y) y = x;
+  for (int column = 0; column < kSoftmaxWidth; column += V::kSize) {
+    const auto steps = [&](auto visit) JAXOPS_INLINED {
+      for (int64_t i = column; i < n * kSoftmaxWidth; i += kSoftmaxWidth)
+        visit(x + i, y + i, x + i);
+    };
+    normalize<Math>(
+        mode, V::load(scales + column), steps, [](const V& lanes, bool) { return lanes; }, 0);
+  }
+}
+
+template <class Float>
+void blank_row(const bool* where, int64_t n, Float blank, Float* __restrict values) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(where);
+  for (int64_t i = 0; i < n; ++i) {
+    const RankOf<Float> kept = -RankOf<Float>{bytes[i]};
+    values[i] = bit_cast<Float>((bit_cast<RankOf<Float>>(values[i]) & kept) |
+                                (bit_cast<RankOf<Float>>(blank) & ~kept));
+  }
+}
+
+}  // namespace
+}  // namespace jaxops::cpu
