@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from bench import activations, bert, movement, runner, selection, timing
+from bench import activations, bert, movement, runner, search, selection, timing
 from jaxops import _native
 
 FAMILIES = selection, activations, movement
@@ -25,6 +25,7 @@ SUITES = {
     "top-k-sweep": selection.top_k_sweep,
     "softmax-sweep": activations.row_lengths,
     "bert": bert.cases,
+    "search": search.cases,
 }
 COLUMNS = "jaxops", "stock", "best JAX", "torch", "floor", "speed-up", "target"
 

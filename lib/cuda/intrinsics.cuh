@@ -6,7 +6,8 @@
 namespace jaxops::cuda {
 
 __device__ __forceinline__ char* dynamic_shared_memory() {
-  extern __shared__ __align__(16) char memory[];
+  // Asynchronous copies are slower into memory that does not start on a 128-byte line.
+  extern __shared__ __align__(128) char memory[];
   return memory;
 }
 
@@ -21,10 +22,15 @@ __device__ __forceinline__ void start_copy(void* shared, const void* global, uin
 // Waits for this thread's copies.
 __device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Launchers ask for clusters only where the kernel was compiled for them.
-__device__ __forceinline__ void cluster_arrive() {
+// Launchers ask for clusters only where the kernel was compiled for them. Publishing this thread's
+// writes takes a slow fence.
+__device__ __forceinline__ void cluster_arrive(bool publishes = false) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  if (publishes) {
+    asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+  } else {
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  }
 #endif
 }
 

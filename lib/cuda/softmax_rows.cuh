@@ -44,14 +44,14 @@ constexpr int softmax_row_bytes(bool linear, bool masked) {
 }
 
 template <class T, bool kLinear>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads / 2, 2)
     softmax_rows(const __grid_constant__ Softmax p, const __grid_constant__ TeamShape shape) {
   using Float = Real<T>;
   constexpr int N = Vector<T>::kSize;
   if (shape.exchange == Exchange::kCluster) cluster_arrive();
   const Team<kWarpSize> team(shape);
   const bool exists = team.row < p.outer;
-  const SoftmaxRowInfo<Float> row = p.row<Float>(exists ? team.row : 0);
+  const SoftmaxRowInfo<Float> row = p.row<Float, true>(exists ? team.row : 0);
   const SoftmaxBlanks<Float> blanks(p.mode, row.scale);
 
   // Positions count from the row's start, so the first vector's may be negative.

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kStridedThreads, 4)
   if (shape.exchange == Exchange::kCluster) cluster_arrive();
   const BlockTeam team(shape);
   const bool exists = team.row < p.rows();
-  const SoftmaxRowInfo<Float> row = p.row<Float>(exists ? team.row : 0);
+  const SoftmaxRowInfo<Float> row = p.row<Float, kPacked>(exists ? team.row : 0);
   const SoftmaxBlanks<Float> blanks(p.mode, row.scale);
   const int32_t stride = team.lanes(), begin = team.part * shape.part_size + team.lane;
   const int32_t end = exists ? smaller<int64_t>(int64_t{team.part + 1} * shape.part_size, p.n) : 0;

@@ -118,7 +118,7 @@ class RowReduction {
       cluster_wait();
       for (uint32_t block = team_.lane; block < shape.parts.value; block += team_.lanes())
         in_block(mine, block)[team_.part] = total;
-      cluster_arrive();
+      cluster_arrive(__any_sync(kAllLanes, team_.lane < shape.parts.value));
       cluster_wait();
       // A warp that is all on one row shares the work.
       constexpr int kLanes = Team::kHasColumns ? 1 : kWarpSize;
