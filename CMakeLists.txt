@@ -33,16 +33,19 @@ add_library(ffi OBJECT
   lib/ffi/activations.cc
   lib/ffi/call.cc
   lib/ffi/movement.cc
-  lib/ffi/selection.cc)
+  lib/ffi/selection.cc
+  lib/ffi/state.cc)
 target_include_directories(ffi SYSTEM PUBLIC "${jaxlib_ROOT}/include")
 
 pybind11_add_module(_cpu NO_EXTRAS
   lib/ffi/cpu_module.cc
+  lib/cpu/attention.cc
   lib/cpu/beam_advance.cc
   lib/cpu/beam_decode.cc
   lib/cpu/expand.cc
   lib/cpu/gather.cc
   lib/cpu/gelu.cc
+  lib/cpu/reorder.cc
   lib/cpu/scatter_add.cc
   lib/cpu/select.cc
   lib/cpu/sequence_expand.cc
@@ -87,12 +90,15 @@ if(JAXOPS_CUDA)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   pybind11_add_module(_cuda NO_EXTRAS
     lib/ffi/cuda_module.cc
+    lib/cuda/attention.cu
     lib/cuda/beam_advance.cu
     lib/cuda/beam_decode.cu
     lib/cuda/beam_step.cu
+    lib/cuda/constrained_step.cu
     lib/cuda/expand.cu
     lib/cuda/gather.cu
     lib/cuda/gelu.cu
+    lib/cuda/reorder.cu
     lib/cuda/scatter_add.cu
     lib/cuda/sequence_expand.cu
     lib/cuda/softmax.cu

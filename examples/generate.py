@@ -26,6 +26,10 @@ def early_stopping(text: str) -> bool | str:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
+def token_ids(text: str) -> list[int]:
+    return [int(token) for token in text.split(",") if token]
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompts", nargs="*", default=[SENTENCE], metavar="PROMPT")
@@ -41,6 +45,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     search.add_argument("--eos-id", type=int, help="the model's own by default")
     search.add_argument("--pad-id", type=int, default=0)
+    search.add_argument("--min-new-tokens", type=int, default=0)
+    search.add_argument("--no-repeat-ngram-size", type=int, default=0)
+    search.add_argument("--repetition-penalty", type=float, default=1.0)
+    search.add_argument("--suppress-tokens", type=token_ids, default=(), metavar="ID,ID,...")
     return parser
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+
+import jaxops
 
 Weights = dict[str, jax.Array]
 
@@ -12,11 +13,10 @@ Weights = dict[str, jax.Array]
 def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: int) -> Any:
     """Reads `ids`, left-padded with -1. Returns the step, state and prompt for `beam_search`."""
     weights = {name.removeprefix("transformer."): value for name, value in weights.items()}
-    (batch, width), heads = ids.shape, config["n_head"]
-    capacity = width - 1 + new_tokens
-    if capacity > config["n_positions"]:
+    width, heads, layers = ids.shape[1], config["n_head"], range(config["n_layer"])
+    if (needed := width - 1 + new_tokens) > config["n_positions"]:
         raise ValueError(
-            f"the prompt and new tokens need {capacity} of {config['n_positions']} positions"
+            f"the prompt and new tokens need {needed} of {config['n_positions']} positions"
         )
 
     def linear(name: str, x: jax.Array) -> jax.Array:
@@ -26,36 +26,36 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
         x = jax.nn.standardize(x, epsilon=config["layer_norm_epsilon"])
         return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
-    def forward(tokens: jax.Array, state: Any) -> tuple[jax.Array, Any]:
-        filled, padding, caches = state
-        slots = filled + jnp.arange(tokens.shape[1])
-        visible = jnp.arange(capacity) <= slots[:, None]
-        visible &= jnp.arange(capacity) >= padding[:, None, None, None]
-        x = weights["wte.weight"][tokens] + weights["wpe.weight"][slots - padding[:, None]]
-        new_caches = []
-        for layer, cache in enumerate(caches):
-            name = f"h.{layer}"
-            qkv = linear(f"{name}.attn.c_attn", norm(f"{name}.ln_1", x))
-            q, *new = jnp.split(
-                qkv.reshape(*tokens.shape, 3 * heads, x.shape[-1] // heads), 3, axis=2
-            )
-            keys, values = (
-                lax.dynamic_update_slice_in_dim(old, part, filled, axis=1)
-                for old, part in zip(cache, new, strict=True)
-            )
-            attended = jax.nn.dot_product_attention(q, keys, values, mask=visible)
-            x += linear(f"{name}.attn.c_proj", attended.reshape(x.shape))
-            hidden = linear(f"{name}.mlp.c_fc", norm(f"{name}.ln_2", x))
-            x += linear(f"{name}.mlp.c_proj", jax.nn.gelu(hidden, approximate=True))
-            new_caches.append((keys, values))
-        return x, (filled + tokens.shape[1], padding, new_caches)
+    def embed(tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        return weights["wte.weight"][tokens] + weights["wpe.weight"][positions]
+
+    def project(layer: int, x: jax.Array) -> list[jax.Array]:
+        qkv = linear(f"h.{layer}.attn.c_attn", norm(f"h.{layer}.ln_1", x))
+        return jnp.split(qkv.reshape(*x.shape[:-1], 3 * heads, x.shape[-1] // heads), 3, axis=-2)
+
+    def finish(layer: int, x: jax.Array, attended: jax.Array) -> jax.Array:
+        x += linear(f"h.{layer}.attn.c_proj", attended.reshape(x.shape))
+        hidden = linear(f"h.{layer}.mlp.c_fc", norm(f"h.{layer}.ln_2", x))
+        return x + linear(f"h.{layer}.mlp.c_proj", jax.nn.gelu(hidden, approximate=True))
 
     def step(tokens: jax.Array, state: Any) -> tuple[jax.Array, Any]:
-        x, state = forward(tokens[:, None], state)
-        return norm("ln_f", x[:, 0]) @ weights["wte.weight"].T, state
+        positions, cache = state
+        x = embed(tokens, positions)
+        for layer in layers:
+            query, key, value = project(layer, x)
+            attended, cache = jaxops.decode_attention(query, cache, key, value, layer=layer)
+            x = finish(layer, x, attended)
+        return norm("ln_f", x) @ weights["wte.weight"].T, (positions + 1, cache)
 
-    empty = jnp.zeros((batch, capacity, heads, config["n_embd"] // heads))
-    state = jnp.int32(0), (ids < 0).sum(axis=1), [(empty, empty)] * config["n_layer"]
-    if width > 1:
-        _, state = forward(ids[:, :-1], state)
-    return step, state, ids
+    # The cache starts with all of the prompt but its last token.
+    real = ids[:, :-1] >= 0
+    x, keys, values = embed(ids[:, :-1], real.cumsum(axis=1) - 1), [], []
+    for layer in layers:
+        query, key, value = project(layer, x)
+        keys.append(key)
+        values.append(value)
+        if width > 1:
+            mask = real[:, None, None, :]
+            x = finish(layer, x, jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True))
+    cache = jaxops.kv_cache(keys, values, capacity=new_tokens, mask=real)
+    return step, (real.sum(axis=1), cache), ids

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import jaxops
+
 Weights = dict[str, jax.Array]
 
 
@@ -24,7 +26,6 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
         raise ValueError("only the original T5 is supported, not its gated variants")
     (batch, width), heads, head_size = ids.shape, config["num_heads"], config["d_kv"]
     buckets, embedding = config["relative_attention_num_buckets"], weights["shared.weight"]
-    source_mask = (ids >= 0)[:, None, None, :]
 
     def linear(name: str, x: jax.Array) -> jax.Array:
         return x @ weights[f"{name}.weight"].T
@@ -34,11 +35,10 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
         return x * lax.rsqrt(square + config["layer_norm_epsilon"]) * weights[f"{name}.weight"]
 
     def project(name: str, parts: str, x: jax.Array) -> list[jax.Array]:
-        return [linear(f"{name}.{p}", x).reshape(*x.shape[:2], heads, head_size) for p in parts]
+        return [linear(f"{name}.{p}", x).reshape(*x.shape[:-1], heads, head_size) for p in parts]
 
-    def attend(name: str, q: jax.Array, k: jax.Array, v: jax.Array, **masks: Any) -> jax.Array:
-        attended = jax.nn.dot_product_attention(q, k, v, scale=1.0, **masks)
-        return linear(f"{name}.o", attended.reshape(*q.shape[:2], heads * head_size))
+    def merge(name: str, attended: jax.Array) -> jax.Array:
+        return linear(f"{name}.o", attended.reshape(*attended.shape[:-2], heads * head_size))
 
     def feed_forward(name: str, x: jax.Array) -> jax.Array:
         hidden = linear(f"{name}.DenseReluDense.wi", norm(f"{name}.layer_norm", x))
@@ -52,39 +52,34 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
     bias = position_bias(
         "encoder", distance_buckets(abs(ahead), buckets // 2) + (ahead > 0) * (buckets // 2)
     )
-    x = embedding[ids]
+    x, mask = embedding[ids], (ids >= 0)[:, None, None, :]
     for layer in range(config["num_layers"]):
         name = f"encoder.block.{layer}.layer"
-        qkv = project(f"{name}.0.SelfAttention", "qkv", norm(f"{name}.0.layer_norm", x))
-        x += attend(f"{name}.0.SelfAttention", *qkv, bias=bias, mask=source_mask)
+        q, k, v = project(f"{name}.0.SelfAttention", "qkv", norm(f"{name}.0.layer_norm", x))
+        x += merge(f"{name}.0.SelfAttention", jax.nn.dot_product_attention(q, k, v, bias, mask, scale=1.0))
         x += feed_forward(f"{name}.1", x)
     encoded = norm("encoder.final_layer_norm", x)
 
     names = [f"decoder.block.{layer}.layer" for layer in range(config["num_layers"])]
-    sources = [project(f"{name}.1.EncDecAttention", "kv", encoded) for name in names]
+    keys, values = zip(*(project(f"{name}.1.EncDecAttention", "kv", encoded) for name in names), strict=True)
+    source = jaxops.kv_cache(keys, values, mask=ids >= 0)
     behind = np.maximum(np.arange(new_tokens)[:, None] - np.arange(new_tokens), 0)
     biases = position_bias("decoder", distance_buckets(behind, buckets))
 
     def step(tokens: jax.Array, state: Any) -> tuple[jax.Array, Any]:
-        filled, caches = state
-        masks = {"bias": biases[:, filled, None], "mask": jnp.arange(new_tokens) <= filled}
-        x, new_caches = embedding[tokens][:, None], []
-        for name, cache, source in zip(names, caches, sources, strict=True):
-            q, *new = project(f"{name}.0.SelfAttention", "qkv", norm(f"{name}.0.layer_norm", x))
-            keys, values = (
-                lax.dynamic_update_slice_in_dim(old, part, filled, axis=1)
-                for old, part in zip(cache, new, strict=True)
-            )
-            x += attend(f"{name}.0.SelfAttention", q, keys, values, **masks)
-            new_caches.append((keys, values))
-            # An item's beams query its source together, so the source stays out of the state.
-            together = norm(f"{name}.1.layer_norm", x).reshape(batch, -1, x.shape[-1])
-            (q,) = project(f"{name}.1.EncDecAttention", "q", together)
-            x += attend(f"{name}.1.EncDecAttention", q, *source, mask=source_mask).reshape(x.shape)
+        position, cache = state
+        x, bias = embedding[tokens], biases[:, position]
+        for layer, name in enumerate(names):
+            q, k, v = project(f"{name}.0.SelfAttention", "qkv", norm(f"{name}.0.layer_norm", x))
+            attended, cache = jaxops.decode_attention(q, cache, k, v, layer=layer, scale=1, bias=bias)
+            x += merge(f"{name}.0.SelfAttention", attended)
+            (q,) = project(f"{name}.1.EncDecAttention", "q", norm(f"{name}.1.layer_norm", x))
+            attended, _ = jaxops.decode_attention(q, source, layer=layer, scale=1)
+            x += merge(f"{name}.1.EncDecAttention", attended)
             x += feed_forward(f"{name}.2", x)
-        x = norm("decoder.final_layer_norm", x[:, 0]) * config["d_model"] ** -0.5
-        return x @ embedding.T, (filled + 1, new_caches)
+        x = norm("decoder.final_layer_norm", x) * config["d_model"] ** -0.5
+        return x @ embedding.T, (position + 1, cache)
 
-    empty = jnp.zeros((batch, new_tokens, heads, head_size))
-    state = jnp.int32(0), [(empty, empty)] * len(names)
+    nothing = jnp.zeros((len(names), batch, 0, heads, head_size))
+    state = jnp.int32(0), jaxops.kv_cache(nothing, nothing, capacity=new_tokens)
     return step, state, jnp.full((batch, 1), config["decoder_start_token_id"])

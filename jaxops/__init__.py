@@ -6,7 +6,11 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxops._beam_decode import beam_search_decode
-from jaxops._beam_search import BeamSearchResult, beam_search
+from jaxops._beam_loop import BeamSearchResult, BeamSearchResultWithLogProbs
+from jaxops._beam_search import beam_search
+from jaxops._decode_attention import decode_attention
+from jaxops._kv_cache import KVCache, kv_cache
+from jaxops._prefix_tree import PrefixTree, prefix_tree
 from jaxops._beam_step import BeamStep, beam_search_step
 from jaxops._expand import expand
 from jaxops._gather import gather
@@ -18,6 +22,7 @@ from jaxops._top_k import top_k
 __all__ = [
     "BeamSearchResult",
     "BeamStep",
+ "BeamSearchResultWithLogProbs", "KVCache", "PrefixTree", "decode_attention", "kv_cache", "prefix_tree",
     "beam_search",
     "beam_search_decode",
     "beam_search_step",

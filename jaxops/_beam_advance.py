@@ -13,6 +13,7 @@ from jaxops import _native
 from jaxops._beam_decode import decode_op
 from jaxops._beam_step import BeamStep
 from jaxops._primitive import Op
+from jaxops._sharding import per_item
 from jaxops._signature import Signature
 
 NO_TOKEN = -1
@@ -47,16 +48,6 @@ def empty_record(like: jax.Array, beams: int, max_steps: int) -> SearchRecord:
     )
 
 
-def per_item(like: jax.Array, value: Any, *shape: int) -> jax.Array:
-    """Broadcasts `value` to `[batch, *shape]`, sharded as `like`, which is `[batch]`."""
-    return jnp.broadcast_to(value, (*like.shape, *shape), out_sharding=_explicit_sharding(like))
-
-
-def _explicit_sharding(x: jax.Array) -> jax.NamedSharding | None:
-    sharding = jax.typeof(x).sharding
-    return sharding if sharding.mesh.explicit_axes else None
-
-
 def advance(
     candidates: BeamStep,
     eos_ids: jax.Array,
@@ -76,9 +67,12 @@ def advance(
     return BeamStep(*results[:3]), SearchRecord(*results[3:])
 
 
-def finished_sequences(record: SearchRecord, count: int) -> jax.Array:
-    """The pool's best `count` as `[batch, count, max_steps]`, padded with NO_TOKEN."""
-    trees = record.history_ids[:, :, None], record.history_parents[:, :, None]
+def along_finished(record: SearchRecord, history: jax.Array, count: int) -> jax.Array:
+    """Reads an int32 `history` along the paths of the pool's best, as `[batch, count, max_steps]`.
+
+    For the record's own ids, that gives their sequences, padded with NO_TOKEN.
+    """
+    trees = history[:, :, None], record.history_parents[:, :, None]
     (paths,) = decode_op(*trees, record.steps[:, None], batch_rank=1, end_id=NO_TOKEN)
     beams = record.pool.shape[1]
     return paths[:, :, 0, beams : beams + count].swapaxes(1, 2)

@@ -1,43 +1,21 @@
-"""beam_search."""
+"""beam_search: its arguments are checked and its functions traced here."""
 
-import functools
-import math
-import numbers
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxops import _beam_advance, _beam_state, _checks, _sharding
-from jaxops._beam_advance import EarlyStopping, per_item
-from jaxops._beam_state import BatchAxes, Leaves
-from jaxops._beam_step import beam_search_step
+from jaxops import _beam_loop, _beam_state, _checks, _sharding
+from jaxops._beam_advance import EarlyStopping
+from jaxops._beam_constraints import Constraints
+from jaxops._beam_loop import Options
+from jaxops._prefix_tree import PrefixTree
+from jaxops._sharding import Shards
 
 Step = Callable[[jax.Array, Any], tuple[jax.Array, Any]]
-
-
-class BeamSearchResult(NamedTuple):
-    """Hypotheses, best first. A row that none fills has score -inf and length 0."""
-
-    sequences: jax.Array  # [batch, num_return_sequences, max_new_tokens]
-    scores: jax.Array  # [batch, num_return_sequences]
-    lengths: jax.Array  # [batch, num_return_sequences]
-
-
-@dataclass(frozen=True)
-class _Options:
-    beams: int
-    max_steps: int
-    eos_ids: tuple[int, ...]
-    pad_id: int
-    length_penalty: float
-    early_stopping: EarlyStopping
-    returned: int
+Process = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def beam_search(
@@ -53,15 +31,23 @@ def beam_search(
     early_stopping: bool | Literal["never"] = False,
     num_return_sequences: int = 1,
     state_axes: Any = 0,
-) -> BeamSearchResult:
+    min_new_tokens: int = 0,
+    no_repeat_ngram_size: int = 0,
+    repetition_penalty: float = 1.0,
+    suppress_tokens: Sequence[int] = (),
+    process: Process | None = None,
+    allowed: PrefixTree | None = None,
+    return_log_probs: bool = False,
+    vocab_axis_name: Hashable | None = None,
+) -> Any:
     """Runs a whole beam search as one XLA program, with the results of transformers' `generate`.
 
     Args:
         step: `step(tokens, state) -> (logits, state)`, for `tokens` of shape `[batch * beams]` and
             `logits` of shape `[batch * beams, vocab]`. It must be pure, as for `lax.scan`.
-        state: Any pytree, given once for each batch item.
+        state: Any pytree, given once for each batch item. It may hold a `KVCache` anywhere.
         prompt: `[batch, length]`. Its last column is the first `tokens`; the earlier columns are
-            already in `state`.
+            already in `state`, and only the constraints read them. Negative entries are padding.
         num_beams: 1 is greedy search.
         max_new_tokens: The length of the result's sequences.
         eos_id: The end token, or several.
@@ -73,48 +59,65 @@ def beam_search(
         num_return_sequences: At most `num_beams`.
         state_axes: The batch axis of each leaf, as a prefix tree like `vmap`'s `in_axes`. Scalars,
             and leaves whose axis is None, are shared by all beams.
+        min_new_tokens: No end token comes among this many first tokens.
+        no_repeat_ngram_size: No n-gram of this size occurs twice in the prompt and hypothesis.
+        repetition_penalty: Multiplies the log-probability of each token that is already in them.
+        suppress_tokens: Never generated.
+        process: `process(log_probs, tokens_so_far, t)` returns new `log_probs`, which are
+            `[batch * beams, vocab]`, after the other constraints. `tokens_so_far` is
+            `[batch * beams, length + max_new_tokens]`, with -1 for those to come. `t` counts from 1.
+        allowed: From `prefix_tree`. Only its sequences are generated.
+        return_log_probs: Whether the result has each token's log-probability as a fourth field.
+        vocab_axis_name: Inside `shard_map`, the mesh axes that divide the logits' vocabulary.
 
     Returns:
-        Generated tokens only, end token included. No gradient flows through the search.
+        A `BeamSearchResult` of generated tokens only, end token included. No gradient flows
+        through the search.
     """
     if not callable(step):
         raise TypeError(f"step must be callable, got {step!r}")
+    if not (process is None or callable(process)):
+        raise TypeError(f"process must be callable or None, got {process!r}")
     beams = _checks.static_int("num_beams", num_beams, 1)
     stopping = _early_stopping(early_stopping)
-    options = _Options(
+    options = Options(
         beams=beams,
         max_steps=_checks.static_int("max_new_tokens", max_new_tokens, 1, _checks.INT32_MAX),
         eos_ids=() if eos_id is None else _checks.static_ints("eos_id", eos_id),
         pad_id=_checks.static_int("pad_id", pad_id, -(2**31), _checks.INT32_MAX),
-        length_penalty=_length_penalty(length_penalty),
+        length_penalty=_checks.static_real("length_penalty", length_penalty),
         early_stopping=EarlyStopping.WHEN_FULL if beams == 1 else stopping,
         returned=_checks.static_int("num_return_sequences", num_return_sequences, 1, beams),
+        returns_log_probs=_checks.static_bool("return_log_probs", return_log_probs),
+        constraints=Constraints.checked(
+            repetition_penalty, no_repeat_ngram_size, min_new_tokens, suppress_tokens
+        ),
+        vocab_axes=() if vocab_axis_name is None else Shards.of("vocab_axis_name", vocab_axis_name, 1).names,
     )
     prompt = _checks.integers("prompt", _checks.array("prompt", prompt))
     if prompt.ndim != 2 or prompt.shape[1] == 0:
         raise ValueError(f"prompt must have shape [batch, length >= 1], got {prompt.shape}")
+    _checks.indexable("the prompt's length plus max_new_tokens", prompt.shape[1] + options.max_steps)
+    _check_allowed(allowed, options)
     leaves, axes, structure = _beam_state.flatten_state(state, state_axes, prompt.shape[0])
 
-    # Arrays that `step` closes over become arguments. As constants of the program, a model's
-    # weights would be copied into it and slow its compilation.
+    # Arrays that `step` and `process` close over become arguments. As constants of the program, a
+    # model's weights would be copied into it and slow its compilation.
     varying = None
-    inputs: Any = prompt, leaves
+    inputs: Any = prompt, leaves, allowed
     while varying != (varying := _sharding.varying_axes(inputs)):
-        tokens, *expanded = _start.trace(prompt, leaves, axes, beams, varying).jaxpr.out_avals
-        model, results = jax.make_jaxpr(step, return_shape=True)(
-            tokens, structure.unflatten(expanded)
-        )
-        inputs = inputs, model.consts
-    _check_step(results, tokens, structure.unflatten(expanded), options)
-    return _search(model.consts, prompt, leaves, model.jaxpr, axes, options, varying)
-
-
-def _length_penalty(value: Any) -> float:
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        raise TypeError(f"length_penalty must be a static number, got {value!r}")
-    if not math.isfinite(value):
-        raise ValueError(f"length_penalty must be finite, got {value}")
-    return float(value)
+        started = _beam_loop.start.trace(prompt, leaves, axes, options, varying).jaxpr.out_avals
+        types: Any = jax.tree.structure((prompt, leaves))
+        tokens, expanded = types.unflatten(started)
+        state = structure.unflatten(expanded)
+        model, results = jax.make_jaxpr(step, return_shape=True)(tokens, state)
+        _check_step(results, tokens, state, options, allowed)
+        processor = process and _trace_process(process, model.out_avals[0], tokens, prompt, options)
+        consts = model.consts, processor.consts if processor else []
+        inputs = inputs, consts
+    changing = _beam_state.changing_axes(model.jaxpr, state, axes, options.max_steps)
+    program = _beam_loop.Program(model.jaxpr, processor and processor.jaxpr, axes, changing, varying)
+    return _beam_loop.search(consts, prompt, leaves, allowed, program, options)
 
 
 def _early_stopping(value: Any) -> EarlyStopping:
@@ -125,7 +128,35 @@ def _early_stopping(value: Any) -> EarlyStopping:
     raise ValueError(f"early_stopping must be True, False or 'never', got {value!r}")
 
 
-def _check_step(results: Any, tokens: Any, state: Any, options: _Options) -> None:
+def _check_allowed(tree: Any, options: Options) -> None:
+    if tree is None:
+        return
+    if not isinstance(tree, PrefixTree):
+        raise TypeError(f"allowed must be a PrefixTree from prefix_tree, got {type(tree).__name__}")
+    if set(options.eos_ids) != {tree.eos_id} - {None}:
+        raise ValueError(
+            f"eos_id must be {tree.eos_id}, as given to prefix_tree, got {options.eos_ids or None}"
+        )
+    if options.max_steps < tree.depth or (tree.eos_id is None and options.max_steps > tree.depth):
+        raise ValueError(
+            f"max_new_tokens must be {'' if tree.eos_id is None else 'at least '}{tree.depth}, the "
+            f"length of the longest sequence in allowed, got {options.max_steps}"
+        )
+
+
+def _trace_process(process: Process, logits: Any, tokens: Any, prompt: Any, options: Options) -> Any:
+    log_probs = logits.update(dtype=np.dtype(np.float32), weak_type=False)
+    history = tokens.update(shape=(*tokens.shape, prompt.shape[1] + options.max_steps))
+    t = jax.ShapeDtypeStruct((), np.int32)
+    traced, result = jax.make_jaxpr(process, return_shape=True)(log_probs, history, t)
+    if getattr(result, "shape", None) != logits.shape or result.dtype not in _checks.FLOATS:
+        raise ValueError(f"process must return floats of shape {logits.shape}, got {result}")
+    return traced
+
+
+def _check_step(
+    results: Any, tokens: Any, state: Any, options: Options, allowed: PrefixTree | None
+) -> None:
     if not (
         isinstance(results, tuple | list) and len(results) == 2 and hasattr(results[0], "shape")
     ):
@@ -138,65 +169,12 @@ def _check_step(results: Any, tokens: Any, state: Any, options: _Options) -> Non
         )
     if logits.dtype not in _checks.FLOATS:
         raise TypeError(f"step must return logits of a float dtype, got {logits.dtype}")
-    for token in options.eos_ids:
-        if token >= logits.shape[1]:
-            raise ValueError(
-                f"eos_id must be below the vocabulary size {logits.shape[1]}, got {token}"
-            )
+    vocab = Shards.of("vocab_axis_name", options.vocab_axes, logits.shape[1]).size
+    for name, token in {
+        "eos_id": max(options.eos_ids, default=0),
+        "suppress_tokens": max(options.constraints.suppressed, default=0),
+        "each token of allowed": allowed.highest_token if allowed else 0,
+    }.items():
+        if token >= vocab:
+            raise ValueError(f"{name} must be below the vocabulary size {vocab}, got {token}")
     _beam_state.check_unchanged(state, new_state)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _start(
-    prompt: jax.Array, leaves: Leaves, axes: BatchAxes, beams: int, varying: frozenset[Any]
-) -> tuple[jax.Array, Leaves]:
-    """The first arguments of `step`."""
-    (tokens,) = _beam_state.expand_to_beams([prompt[:, -1].astype(np.int32)], [0], beams)
-    return _sharding.vary_over(varying, (tokens, _beam_state.expand_to_beams(leaves, axes, beams)))
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
-def _search(
-    weights: Leaves,
-    prompt: jax.Array,
-    leaves: Leaves,
-    model: Any,
-    axes: BatchAxes,
-    options: _Options,
-    varying: frozenset[Any],
-) -> BeamSearchResult:
-    weights, leaves = lax.stop_gradient((weights, leaves))
-    items, beams = prompt[:, -1], options.beams
-    eos_ids = per_item(items, np.array(options.eos_ids, np.int32), len(options.eos_ids))
-
-    def body(carry: Any) -> Any:
-        tokens, leaves, scores, record = carry
-        logits, *leaves = jax.core.eval_jaxpr(model, weights, tokens, *leaves)
-        vocab = logits.shape[1]
-        if logits.dtype == np.float64:
-            logits = logits.astype(np.float32)
-        # Enough that `beams` of them run on, even if every beam offers every end token.
-        wanted = min(max(2, 1 + len(options.eos_ids)), vocab) * beams
-        candidates = beam_search_step(logits.reshape(*scores.shape, vocab), scores, wanted)
-        running, record = _beam_advance.advance(
-            candidates, eos_ids, record, options.length_penalty, options.early_stopping
-        )
-        leaves = _beam_state.follow_parents(leaves, axes, running.parent_idx)
-        return running.ids.ravel(), leaves, running.scores, record
-
-    only_first_beam = np.where(np.arange(beams) == 0, 0, -np.inf).astype(np.float32)
-    start = (
-        *_start(prompt, leaves, axes, beams, varying),
-        per_item(items, only_first_beam, beams),
-        _beam_advance.empty_record(items, beams, options.max_steps),
-    )
-    *_, record = lax.while_loop(
-        lambda carry: jnp.any(carry[-1].open), body, _sharding.vary_over(varying, start)
-    )
-    sequences = _beam_advance.finished_sequences(record, options.returned)
-    generated = sequences != _beam_advance.NO_TOKEN
-    return BeamSearchResult(
-        jnp.where(generated, sequences, np.int32(options.pad_id)),
-        record.pool[:, : options.returned],
-        generated.sum(axis=-1, dtype=np.int32),
-    )

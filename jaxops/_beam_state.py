@@ -8,10 +8,16 @@ import jax.numpy as jnp
 
 from jaxops import _checks
 from jaxops._expand import expand
-from jaxops._gather import gather_per_item
+from jaxops._kv_cache import KVCache
+from jaxops._reorder import reorder
 
-Leaves = Sequence[jax.Array]
+# Arrays, and caches taken whole.
+Leaves = Sequence[Any]
 BatchAxes = Sequence[int | None]
+
+
+def _is_cache(node: Any) -> bool:
+    return isinstance(node, KVCache)
 
 
 def flatten_state(state: Any, state_axes: Any, batch: int) -> tuple[Leaves, BatchAxes, Any]:
@@ -19,7 +25,7 @@ def flatten_state(state: Any, state_axes: Any, batch: int) -> tuple[Leaves, Batc
     given: list[Any] = []
     try:
         jax.tree.map(
-            lambda axis, subtree: given.extend([axis] * len(jax.tree.leaves(subtree))),
+            lambda axis, subtree: given.extend([axis] * len(jax.tree.leaves(subtree, _is_cache))),
             state_axes,
             state,
             is_leaf=lambda axis: axis is None,
@@ -30,23 +36,55 @@ def flatten_state(state: Any, state_axes: Any, batch: int) -> tuple[Leaves, Batc
             f"got {state_axes!r}"
         ) from None
 
-    named, structure = jax.tree.flatten_with_path(state)
+    named, structure = jax.tree.flatten_with_path(state, _is_cache)
     leaves, axes = [], []
     for (path, leaf), axis in zip(named, given, strict=True):
         name = f"state{jax.tree_util.keystr(path)}"
-        leaf = _checks.array(name, leaf)
-        shape = jnp.shape(leaf)
-        if axis is not None:
-            axis = _checks.static_int("each leaf of state_axes", axis)
-            axis = _checks.axis_of("state_axes", axis, name, shape) if shape else None
-        if axis is not None and shape[axis] != batch:
-            raise ValueError(
-                f"{name} must have the prompt's batch size {batch} on axis {axis}, got shape "
-                f"{shape}. Give its batch axis, or None if it has none, in state_axes."
-            )
+        if _is_cache(leaf):
+            if leaf.ancestry.shape[:2] != (batch, 1):
+                raise ValueError(
+                    f"{name} must be a cache of the prompt's batch size {batch}, with one beam, "
+                    f"got {leaf.ancestry.shape[0]} with {leaf.ancestry.shape[1]}"
+                )
+            axis = 0
+        else:
+            leaf = _checks.array(name, leaf)
+            axis = axis if axis is None else _batch_axis(name, jnp.shape(leaf), axis, batch)
         leaves.append(leaf)
         axes.append(axis)
     return leaves, tuple(axes), structure
+
+
+def _batch_axis(name: str, shape: tuple[int, ...], axis: Any, batch: int) -> int | None:
+    axis = _checks.static_int("each leaf of state_axes", axis)
+    if not shape:
+        return None
+    axis = _checks.axis_of("state_axes", axis, name, shape)
+    if shape[axis] != batch:
+        raise ValueError(
+            f"{name} must have the prompt's batch size {batch} on axis {axis}, got shape "
+            f"{shape}. Give its batch axis, or None if it has none, in state_axes."
+        )
+    return axis
+
+
+def changing_axes(model: Any, state: Any, axes: BatchAxes, steps: int) -> BatchAxes:
+    """`axes`, with None for leaves that the jaxpr of `step` returns as they came.
+
+    Those are the same in all of an item's beams, and need no reordering.
+    """
+    structure: Any = jax.tree.structure(state)
+    pairs = zip(model.invars[1:], model.outvars[1:], strict=True)
+    flags = structure.unflatten(given is not returned for given, returned in pairs)
+    named = jax.tree.leaves_with_path(state, _is_cache)
+    changes = [x.length if _is_cache(x) else x for x in jax.tree.leaves(flags, _is_cache)]
+    for (path, leaf), changed in zip(named, changes, strict=True):
+        if changed and _is_cache(leaf) and 0 < leaf.capacity < steps:
+            raise ValueError(
+                f"state{jax.tree_util.keystr(path)} must have a capacity of at least "
+                f"max_new_tokens = {steps}, got {leaf.capacity}"
+            )
+    return tuple(axis if changed else None for axis, changed in zip(axes, changes, strict=True))
 
 
 def check_unchanged(before: Any, after: Any) -> None:
@@ -72,22 +110,25 @@ def check_unchanged(before: Any, after: Any) -> None:
         )
 
 
-def expand_to_beams(leaves: Leaves, axes: BatchAxes, beams: int) -> list[jax.Array]:
-    def repeat(leaf: jax.Array, axis: int) -> jax.Array:
+def expand_to_beams(leaves: Leaves, axes: BatchAxes, beams: int) -> list[Any]:
+    def repeat(leaf: Any, axis: int) -> Any:
+        if _is_cache(leaf):
+            return leaf.with_beams(beams)
         times = (beams,) + (1,) * (leaf.ndim - axis - 1)
         return _merge_beams(expand(jnp.expand_dims(leaf, axis + 1), times), axis)
 
     return [x if axis is None else repeat(x, axis) for x, axis in zip(leaves, axes, strict=True)]
 
 
-def follow_parents(leaves: Leaves, axes: BatchAxes, parents: jax.Array) -> list[jax.Array]:
+def follow_parents(leaves: Leaves, axes: BatchAxes, parents: jax.Array) -> list[Any]:
     """Gives each beam its parent's state. `parents` is `[batch, beams]`."""
 
-    def follow(leaf: jax.Array, axis: int) -> jax.Array:
+    def follow(leaf: Any, axis: int) -> Any:
+        if _is_cache(leaf):
+            return leaf.reorder(parents)
         # With the batch as an axis of its own, a sharded batch needs no communication.
         split = leaf.reshape(*leaf.shape[:axis], *parents.shape, *leaf.shape[axis + 1 :])
-        picks = jnp.broadcast_to(parents, split.shape[: axis + 2])
-        return _merge_beams(gather_per_item(split, picks, batch_rank=axis + 1, axis=0), axis)
+        return _merge_beams(reorder(split, parents, axis), axis)
 
     if parents.shape[1] == 1:
         return list(leaves)

@@ -1,7 +1,7 @@
 """beam_search_step."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _native
 from jaxops._gather import gather
 from jaxops._primitive import Op
+from jaxops._sharding import Shards
 from jaxops._signature import Signature
 
 
@@ -32,6 +33,7 @@ def beam_search_step(
     finished: ArrayLike | None = None,
     end_id: int | None = None,
     normalize: bool = True,
+    axis_name: Hashable | None = None,
 ) -> BeamStep:
     """Chooses the best `k` continuations of each batch item's beams, in one read of the logits.
 
@@ -46,6 +48,7 @@ def beam_search_step(
         finished: `[..., beams]` booleans. Such a beam offers only `end_id`, at its own score.
         end_id: Needed with `finished`.
         normalize: If False, the logits are taken as log-probabilities.
+        axis_name: Inside `shard_map`, the mesh axes that divide the vocabulary.
     """
     if finished is not None and end_id is None:
         raise ValueError("end_id must be given with finished, got None")
@@ -56,10 +59,11 @@ def beam_search_step(
         k if k is None else _checks.static_int("k", k, 0, _checks.INT32_MAX),
         end_id if end_id is None else _checks.static_int("end_id", end_id, 0),
         _checks.static_bool("normalize", normalize),
+        axis_name,
     )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _step(
     logits: jax.Array,
     scores: jax.Array,
@@ -67,11 +71,14 @@ def _step(
     k: int | None,
     end_id: int | None,
     normalize: bool,
+    axis_name: Any,
 ) -> BeamStep:
     logits = _checks.floats("logits", logits)
     if logits.ndim < 2:
         raise ValueError(f"logits must have shape [..., beams, vocab], got {logits.shape}")
     *_, beams, vocab = logits.shape
+    shards = None if axis_name is None else Shards.of("axis_name", axis_name, vocab)
+    vocab = shards.size if shards else vocab
     _checks.indexable("the vocabulary of logits", vocab)
     k = beams if k is None else k
     if k > beams * vocab:
@@ -86,11 +93,8 @@ def _step(
     operands = [logits, scores.astype(_checks.real_dtype(logits.dtype))]
     if finished is not None:
         operands.append(per_beam("finished", _checks.booleans("finished", finished)))
-    return BeamStep(
-        *step_op(
-            *operands, batch_rank=logits.ndim - 2, k=k, end_id=end_id or 0, normalize=normalize
-        )
-    )
+    params: dict[str, Any] = {"k": k, "end_id": end_id or 0, "normalize": normalize}
+    return BeamStep(*step_op(*operands, batch_rank=logits.ndim - 2, shards=shards, **params))
 
 
 def _signature(logits: Any, *per_beam: Any, k: int, **params: Any) -> Signature:
@@ -111,14 +115,8 @@ def _reference(
         none = jnp.zeros_like(scores, shape=0)
         return none.astype(np.int32), none, none.astype(np.int32)
     vocab = logits.shape[1]
-    logits = logits.astype(scores.dtype)
-    if finished is not None:
-        only_end = jnp.where(jnp.arange(vocab) == end_id, 0, -jnp.inf).astype(logits.dtype)
-        logits = jnp.where(finished[:, None], only_end, logits)
-    log_probs = logits
-    if normalize:
-        hopeless = jnp.all(logits == -jnp.inf, axis=1, keepdims=True)
-        log_probs = jnp.where(hopeless, -jnp.inf, jax.nn.log_softmax(logits))
+    logits = _ending(logits.astype(scores.dtype), finished, jnp.arange(vocab) == end_id)
+    log_probs = log_probabilities(logits) if normalize else logits
 
     # Both selections are stable, which gives the order among equal scores.
     _, tokens = lax.top_k(_canonical(logits), min(k, vocab))
@@ -127,6 +125,57 @@ def _reference(
     totals = jnp.where(scores == -jnp.inf, -jnp.inf, totals)
     best, picks = lax.top_k(_canonical(totals).ravel(), k)
     return tokens.ravel()[picks], best, picks // tokens.shape[1]
+
+
+def _ending(logits: jax.Array, finished: jax.Array | None, is_end: jax.Array) -> jax.Array:
+    if finished is None:
+        return logits
+    return jnp.where(finished[:, None], jnp.where(is_end, 0, -jnp.inf).astype(logits.dtype), logits)
+
+
+def log_probabilities(logits: jax.Array, shards: Shards | None = None) -> jax.Array:
+    """A log-softmax in plain JAX, which keeps a row of -inf as it is."""
+    logits = logits.astype(_checks.real_dtype(logits.dtype))
+    if shards:
+        logits = shards.fill_padding(logits, -jnp.inf)
+    top = lax.stop_gradient(logits).max(axis=-1, keepdims=True)
+    top = lax.pmax(top, shards.names) if shards else top
+    shifted = logits - jnp.where(top == -jnp.inf, 0, top)
+    total = jnp.exp(shifted).sum(axis=-1, keepdims=True)
+    total = lax.psum(total, shards.names) if shards else total
+    return shifted - jnp.log(jnp.where(total == 0, 1, total))
+
+
+def select_across(
+    shards: Shards, log_probs: jax.Array, scores: jax.Array, k: int
+) -> Sequence[jax.Array]:
+    """Each shard of the vocabulary offers its best `k`, and only those are exchanged."""
+    *batch, beams, local = log_probs.shape
+    log_probs = shards.fill_padding(log_probs, -jnp.inf)
+    offered = min(k + beams * shards.padding(local), beams * local)
+    ids, totals, parents = step_op(
+        log_probs, scores, batch_rank=len(batch), k=offered, end_id=0, normalize=False
+    )
+    own = jnp.take_along_axis(log_probs.reshape(*batch, beams * local), parents * local + ids, -1)
+    ids += shards.first_position(local)
+    worst_first = ids < shards.size, totals, -parents, own, -ids
+    keys = lax.sort([shards.concatenate(key) for key in worst_first], num_keys=len(worst_first))
+    _, totals, parents, _, ids = (key[..., ::-1][..., :k] for key in keys)
+    return -ids, totals, -parents
+
+
+def _across_shards(
+    shards: Shards,
+    logits: jax.Array,
+    scores: jax.Array,
+    finished: jax.Array | None = None,
+    *,
+    k: int,
+    end_id: int,
+    normalize: bool,
+) -> Sequence[jax.Array]:
+    logits = _ending(logits, finished, shards.positions(logits.shape[1]) == end_id)
+    return select_across(shards, log_probabilities(logits, shards) if normalize else logits, scores, k)
 
 
 def _canonical(x: jax.Array) -> jax.Array:
@@ -165,5 +214,7 @@ step_op = Op(
     cuda_workspace_bytes=lambda logits, *per_beam, k, **options: _native.cpu.beam_step_workspace(
         *logits.shape, k, logits.dtype.itemsize
     ),
+    follows_partitioner=True,
+    split=("vocab", _across_shards),
 )
 step_op.differentiate_as(_rescore)

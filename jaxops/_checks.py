@@ -1,5 +1,6 @@
 """Argument checks and conversions. Each error names the argument, what it got and what it needs."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -33,6 +34,15 @@ def static_ints(name: str, value: Any) -> tuple[int, ...]:
     """One static integer or several, none negative."""
     several = isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
     return tuple(static_int(name, each, 0) for each in (value if several else [value]))
+
+
+def static_real(name: str, value: Any) -> float:
+    number = isinstance(value, int | float | np.integer | np.floating)
+    if not number or isinstance(value, bool):
+        raise TypeError(f"{name} must be a static number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
 
 
 def static_bool(name: str, value: Any) -> bool:

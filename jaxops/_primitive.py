@@ -14,8 +14,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jaxlib.mlir import ir
 
-from jaxops import _native, _sharding
-from jaxops._sharding import Function
+from jaxops import _native, _partitioner, _sharding
+from jaxops._sharding import Function, Placement, Shards
 from jaxops._signature import Signature
 
 
@@ -36,6 +36,7 @@ class Op:
     attributes: Callable[..., Mapping[str, int | float]]
     cuda_workspace_bytes: Callable[..., int] = lambda *operands, **params: 0
     has_kernel: Callable[..., bool] = lambda *operands, **params: True
+    has_cuda_kernel: Callable[..., bool] = lambda *operands, **params: True
     # Operands from this one on are broadcast: any of their axes may have size 1.
     first_broadcast: int | None = None
     # From operand to the result that may overwrite it.
@@ -43,6 +44,11 @@ class Op:
     # False if a large operand is shared along an independent axis. XLA's partitioner would cut it,
     # so it would have to be broadcast first. This one sees the operands' batch axes too.
     auto_partitionable: Callable[..., bool] = lambda *operands, **params: True
+    # Whether to wait for the partitioner's shards, at the price of a callback while compiling.
+    follows_partitioner: bool = False
+    # An axis that the op works along but that may stay sharded, and the op's form for when it is:
+    # `function(shards, *operands, **params)`, whose results are the same on all those shards.
+    split: tuple[str, Function] | None = None
 
     def __post_init__(self) -> None:
         self.primitive = primitive = Primitive(f"jaxops_{self.name}")
@@ -54,10 +60,17 @@ class Op:
         mlir.register_lowering(primitive, functools.partial(self._lower, False), platform="cpu")
         mlir.register_lowering(primitive, self._lower_for_cuda, platform="cuda")
 
-    def __call__(self, *operands: Any, batch_rank: int = 0, **params: Any) -> Sequence[jax.Array]:
+    def __call__(
+        self, *operands: Any, batch_rank: int = 0, shards: Shards | None = None, **params: Any
+    ) -> Sequence[jax.Array]:
+        """`shards` says that the split axis is divided over manual mesh axes."""
         bind = functools.partial(self.primitive.bind, batch_rank=batch_rank, **params)
+        across = functools.partial(self._across_shards, batch_rank=batch_rank, **params)
+        if shards:
+            return across(shards, *operands)
         signature = self._batched_signature(operands, batch_rank, params)
-        return _sharding.call_on_shards(bind, signature, operands)
+        split = (self.split[0], across) if self.split else None
+        return _sharding.call_on_shards(bind, signature, operands, split)
 
     def broadcasts(self, operand: int) -> bool:
         return self.first_broadcast is not None and operand >= self.first_broadcast
@@ -154,6 +167,20 @@ class Op:
         operands = tuple(jnp.broadcast_to(x, batch + x.shape[batch_rank:]) for x in operands)
         return _over_batch(functools.partial(self.reference, **params), batch_rank)(*operands)
 
+    def _across_shards(self, shards: Shards, *operands: Any, batch_rank: int, **params: Any) -> Any:
+        assert self.split
+        across = functools.partial(self.split[1], shards, **params)
+        return _over_batch(across, batch_rank)(*operands)
+
+    def _lower_on_shards(self, ctx: Any, *operands: Any, batch_rank: int, **params: Any) -> Any:
+        def on_shards(placement: Placement) -> Function:
+            return functools.partial(self, batch_rank=batch_rank, shards=placement.shards, **params)
+
+        whole = functools.partial(self._batched_reference, batch_rank=batch_rank, **params)
+        signature = self._batched_signature(ctx.avals_in, batch_rank, params)
+        split = self.split[0] if self.split else None
+        return _lower_function(_partitioner.partitioned(whole, on_shards, signature, split), ctx, operands)
+
     def _lower_reference(self, ctx: Any, *operands: Any, **params: Any) -> Any:
         return _lower_function(functools.partial(self._batched_reference, **params), ctx, operands)
 
@@ -166,6 +193,8 @@ class Op:
     def _lower(self, cuda: bool, ctx: Any, *operands: Any, batch_rank: int, **params: Any) -> Any:
         items = _items(ctx.avals_in, batch_rank)
         partitioned = not _sharding.is_device_local(ctx.module_context.axis_context)
+        if partitioned and self.follows_partitioner and (meshed := _partitioner.context_with_mesh(ctx)):
+            return self._lower_on_shards(meshed, *operands, batch_rank=batch_rank, **params)
         empty = any(0 in aval.shape for aval in (*ctx.avals_in, *ctx.avals_out))
         # The workspace's size follows from an item's shape, so that cannot be symbolic.
         if (
@@ -175,7 +204,7 @@ class Op:
                 for i, x in enumerate(ctx.avals_in)
                 if self.broadcasts(i)
             )
-            or (cuda and not _is_static(items))
+            or (cuda and not (_is_static(items) and self.has_cuda_kernel(*items, **params)))
             or (partitioned and (empty or not self.auto_partitionable(*ctx.avals_in, **params)))
         ):
             return self._lower_reference(ctx, *operands, batch_rank=batch_rank, **params)

@@ -1,10 +1,12 @@
 """Keeps an op's independent axes sharded, under each of JAX's three ways to shard."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxops._signature import Axes, Signature
@@ -26,10 +28,85 @@ def vary_over(axes: frozenset[Any], values: Any) -> Any:
     return jax.tree.map(cast, values)
 
 
+def per_item(like: jax.Array, value: Any, *shape: int) -> jax.Array:
+    """Broadcasts `value` to `[batch, *shape]`, sharded as the first axis of `like` is."""
+    sharding = jax.typeof(like).sharding
+    batch = sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
+    explicit = batch if sharding.mesh.explicit_axes else None
+    return jnp.broadcast_to(value, (like.shape[0], *shape), out_sharding=explicit)
+
+
+class Shards(NamedTuple):
+    """The manual mesh axes that divide an array's last axis, and that axis's whole size."""
+
+    names: tuple[Any, ...]
+    size: int
+
+    @staticmethod
+    def of(option: str, names: Any, local_size: int) -> "Shards":
+        names = names if isinstance(names, tuple) else (names,)
+        try:
+            return Shards(names, local_size * lax.axis_size(names))
+        except NameError:
+            raise ValueError(f"{option} must name axes of an enclosing shard_map, got {names}") from None
+
+    def first_position(self, local_size: int) -> jax.Array:
+        return lax.axis_index(self.names) * np.int32(local_size)
+
+    def positions(self, local_size: int) -> jax.Array:
+        return self.first_position(local_size) + jnp.arange(local_size, dtype=np.int32)
+
+    def padding(self, local_size: int) -> int:
+        """How many positions of uneven shards lie past the end."""
+        return local_size * lax.axis_size(self.names) - self.size
+
+    def fill_padding(self, x: jax.Array, value: Any) -> jax.Array:
+        if not self.padding(x.shape[-1]):
+            return x
+        return jnp.where(self.positions(x.shape[-1]) < self.size, x, value)
+
+    def concatenate(self, x: jax.Array) -> jax.Array:
+        return lax.all_gather(x, self.names, axis=x.ndim - 1, tiled=True, to="invarying")
+
+
+class Placement:
+    """Which mesh axes divide an op's independent axes, and its `split` axis if it has one."""
+
+    def __init__(
+        self, signature: Signature, operands: Sequence[Any], specs: Sequence[Any], split: str | None
+    ) -> None:
+        # The first operand to shard an axis decides, and a mesh axis serves one axis only.
+        placed: dict[str, tuple[Any, ...]] = {}
+        self.mesh_axes: set[Any] = set()
+        for axes, spec in zip(signature.operands, specs, strict=True):
+            for axis, entry in zip(axes, spec, strict=False):
+                names = entry if isinstance(entry, tuple) else (entry,)
+                free = axis not in placed and self.mesh_axes.isdisjoint(names)
+                if entry is not None and free and axis in (*signature.independent, split):
+                    placed[axis] = names
+                    self.mesh_axes.update(names)
+
+        sizes = signature.sizes(operands)
+        self.in_specs = tuple(
+            PartitionSpec(
+                *(placed.get(a) if n == sizes[a] else None for a, n in zip(axes, x.shape, strict=True))
+            )
+            for axes, x in zip(signature.operands, operands, strict=True)
+        )
+        self.out_specs = [PartitionSpec(*map(placed.get, axes)) for axes in signature.results]
+        self.shards = Shards(placed[split], sizes[split]) if split in placed else None
+
+
 def call_on_shards(
-    function: Function, signature: Signature, operands: Sequence[jax.Array]
+    function: Function,
+    signature: Signature,
+    operands: Sequence[jax.Array],
+    split: tuple[str, Function] | None = None,
 ) -> Sequence[jax.Array]:
-    """Calls `function`. Explicit mesh axes become manual, so it sees only local arrays."""
+    """Calls `function`. Explicit mesh axes become manual, so it sees only local arrays.
+
+    `split` names one more axis that may stay sharded, and a function to call instead if it is.
+    """
 
     def local(*shards: jax.Array) -> list[jax.Array]:
         return list(function(*vary_over(varying_axes(shards), shards)))
@@ -39,36 +116,22 @@ def call_on_shards(
     if mesh is None:
         return local(*operands)
 
-    # The first operand to shard an axis decides, and a mesh axis serves one axis only.
-    placement: dict[str, tuple[Any, ...]] = {}
-    for axes, sharding in zip(signature.operands, shardings, strict=True):
-        for axis, entry in zip(axes, sharding.spec, strict=False):
-            names = entry if isinstance(entry, tuple) else (entry,)
-            taken = any(name in used for used in placement.values() for name in names)
-            if entry is not None and axis in signature.independent and not taken:
-                placement.setdefault(axis, names)
-
-    sizes = signature.sizes(operands)
-
-    def spec(axes: Axes, shape: Sequence[int]) -> PartitionSpec:
-        full = [size == sizes[axis] for axis, size in zip(axes, shape, strict=True)]
-        return PartitionSpec(
-            *(placement.get(a) if f else None for a, f in zip(axes, full, strict=True))
-        )
-
-    in_specs = tuple(map(spec, signature.operands, (x.shape for x in operands)))
+    specs = [sharding.spec for sharding in shardings]
+    placement = Placement(signature, operands, specs, split[0] if split else None)
     placed = [
         jax.reshard(x, jax.NamedSharding(mesh, in_spec))
-        for x, in_spec in zip(operands, in_specs, strict=True)
+        for x, in_spec in zip(operands, placement.in_specs, strict=True)
     ]
     # Under a vmap of a sharded axis, the batching rule comes back here with that axis in view.
-    if not placement:
+    if not placement.mesh_axes:
         return local(*placed)
-    # No names means every axis but those that an enclosing vmap has taken.
-    manual = {name for names in placement.values() for name in names} if mesh.auto_axes else set()
-    out_specs = [PartitionSpec(*map(placement.get, axes)) for axes in signature.results]
     mapped = jax.shard_map(
-        local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=manual
+        (lambda *xs: list(split[1](placement.shards, *xs))) if split and placement.shards else local,
+        mesh=mesh,
+        in_specs=placement.in_specs,
+        out_specs=placement.out_specs,
+        # No names means every axis but those that an enclosing vmap has taken.
+        axis_names=placement.mesh_axes if mesh.auto_axes else set(),
     )
     return mapped(*placed)
 

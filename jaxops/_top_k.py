@@ -1,7 +1,7 @@
 """top_k."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -12,34 +12,40 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _native
 from jaxops._primitive import Op
+from jaxops._sharding import Shards
 from jaxops._signature import Signature
 
 
 def top_k(
-    x: ArrayLike, k: int, *, axis: int = -1, largest: bool = True
+    x: ArrayLike, k: int, *, axis: int = -1, largest: bool = True, axis_name: Hashable | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the `k` largest (or smallest) values along `axis`, and their int32 indices.
 
     Values come sorted, and the lower index comes first among equals. Floats are in IEEE total
     order: +NaN > +inf > +0 > -0 > -inf > -NaN. The default is `lax.top_k`, bit for bit.
+
+    Inside `shard_map`, `axis_name` names the mesh axes that divide `axis`.
     """
     return _top_k(
         _checks.array("x", x),
         _checks.static_int("k", k, 0),
         _checks.static_int("axis", axis),
         _checks.static_bool("largest", largest),
+        axis_name,
     )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _top_k(x: jax.Array, k: int, axis: int, largest: bool) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _top_k(x: jax.Array, k: int, axis: int, largest: bool, axis_name: Any) -> tuple[jax.Array, jax.Array]:
     x = _checks.numbers("x", x)
     axis = _checks.axis_of("axis", axis, "x", x.shape)
-    _checks.indexable(f"the length of x along axis {axis}", x.shape[axis])
-    if k > x.shape[axis]:
-        raise ValueError(f"k must be at most {x.shape[axis]}, the length of x's axis, got {k}")
+    shards = None if axis_name is None else Shards.of("axis_name", axis_name, x.shape[axis])
+    n = shards.size if shards else x.shape[axis]
+    _checks.indexable(f"the length of x along axis {axis}", n)
+    if k > n:
+        raise ValueError(f"k must be at most {n}, the length of x's axis, got {k}")
     values, indices = top_k_op(
-        jnp.moveaxis(x, axis, -1), batch_rank=x.ndim - 1, k=k, largest=largest
+        jnp.moveaxis(x, axis, -1), batch_rank=x.ndim - 1, shards=shards, k=k, largest=largest
     )
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)
 
@@ -64,6 +70,20 @@ def _selected(results: Any, x: jax.Array, **params: Any) -> Sequence[jax.Array]:
     return x.at[indices].get(mode="promise_in_bounds", unique_indices=True), indices
 
 
+def _across_shards(shards: Shards, x: jax.Array, *, k: int, largest: bool) -> Sequence[jax.Array]:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        ones = np.iinfo(f"u{x.dtype.itemsize}")
+        worst = np.array(ones.max if largest else ones.max // 2, ones.dtype).view(x.dtype)
+    else:
+        limits = np.iinfo(x.dtype)
+        worst = np.array(limits.min if largest else limits.max, x.dtype)
+    # Padding comes last, so it loses even its ties.
+    values, indices = top_k_op(shards.fill_padding(x, worst), k=min(k, len(x)), largest=largest)
+    values, picks = top_k_op(shards.concatenate(values), k=k, largest=largest)
+    indices = shards.concatenate(indices + shards.first_position(len(x)))
+    return values, _selected((None, picks), indices)[0]
+
+
 top_k_op = Op(
     "top_k",
     _signature,
@@ -72,5 +92,7 @@ top_k_op = Op(
     cuda_workspace_bytes=lambda x, *, k, largest: _native.cpu.top_k_workspace(
         x.size, k, x.dtype.itemsize
     ),
+    follows_partitioner=True,
+    split=("n", _across_shards),
 )
 top_k_op.differentiate_as(_selected)

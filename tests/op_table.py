@@ -35,13 +35,44 @@ def distinct(rng, *shape):
     return rng.permutation(np.prod(shape)).reshape(shape) * 0.0371 - 2
 
 
-def search(table, prompt):
+def search(table, prompt, **constraints):
     def step(tokens, state):
         logits = jnp.where(jnp.arange(7) == tokens[:, None], -1.0, jnp.sin(state))
         return logits, state * 1.3 + tokens[:, None].astype(state.dtype)
 
     options = {"num_beams": 3, "max_new_tokens": 5, "eos_id": 1, "num_return_sequences": 2}
-    return jaxops.beam_search(step, table, prompt, **options)
+    return jaxops.beam_search(step, table, prompt, **options, **constraints)
+
+
+def attend(query, prompt, mask, bias):
+    cache = jaxops.kv_cache(prompt, jnp.cos(prompt), capacity=2, mask=mask)
+    fresh = query[:, ::2]
+    first, cache = jaxops.decode_attention(query, cache, fresh, -fresh, bias=bias)
+    return jaxops.decode_attention(first, cache, scale=0.5)[0]
+
+
+def search_with_cache(prompt_keys, prompt):
+    def step(tokens, cache):
+        x = jnp.sin(tokens[:, None, None] * jnp.arange(16.0).reshape(2, 8))
+        attended, cache = jaxops.decode_attention(x, cache, x, jnp.cos(x))
+        return 3 * attended.sum(axis=1), cache
+
+    cache = jaxops.kv_cache(prompt_keys, -prompt_keys, capacity=5)
+    return jaxops.beam_search(step, cache, prompt, num_beams=3, max_new_tokens=5, eos_id=1)
+
+
+RULES = {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_new_tokens": 1, "suppress_tokens": [4]}
+TREE = jaxops.prefix_tree([[2, 3], [2, 5, 6], [0, 0, 2, 6], [3], [6, 5], [5, 0, 2]], eos_id=1)
+
+
+def search_sample(function, state_shape=(7,)):
+    return Sample(
+        function,
+        lambda r: [r.normal(size=(BATCH, *state_shape)), r.integers(7, size=(BATCH, 2))],
+        in_axes=(0, 0),
+        differentiable=0,
+        collectives=frozenset({"all-reduce"}),
+    )
 
 
 SAMPLES = {
@@ -144,12 +175,24 @@ SAMPLES = {
         in_axes=(0, 0),
         differentiable=0,
     ),
-    "beam_search": Sample(
-        search,
-        lambda r: [r.normal(size=(BATCH, 7)), r.integers(7, size=(BATCH, 2))],
-        in_axes=(0, 0),
+    "decode_attention": Sample(
+        attend,
+        lambda r: [
+            r.normal(size=(BATCH, 4, 8)),
+            r.normal(size=(BATCH, 6, 2, 8)),
+            r.random((BATCH, 6)) < 0.7,
+            r.normal(size=(4, 8)),
+        ],
+        in_axes=(0, 0, 0, None),
         differentiable=0,
-        collectives=frozenset({"all-reduce"}),
+    ),
+    "beam_search": search_sample(search),
+    "beam_search, cache": search_sample(search_with_cache, (4, 2, 8)),
+    "beam_search, constraints": search_sample(
+        lambda *args: search(*args, allowed=TREE, return_log_probs=True, **RULES)
+    ),
+    "beam_search, process": search_sample(
+        lambda *args: search(*args, allowed=TREE, process=lambda x, tokens, t: x * t + tokens[:, 1:2] / 9, **RULES)
     ),
 }
 

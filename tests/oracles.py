@@ -123,6 +123,43 @@ def expanded_rows(rows, repeats, offsets, total):
     return np.array((sources + [rows] * total)[:total], np.int64)
 
 
+def attention(query, keys, values, visible, scale, bias=0.0):
+    """`query` is [rows, heads, size], and `keys` are [rows, positions, kv_heads, size]."""
+    group = query.shape[1] // keys.shape[2]
+    keys, values = (np.where(visible[:, :, None, None], x.astype(float), 0).repeat(group, 2) for x in (keys, values))
+    scores = np.einsum("rhs,rphs->rhp", query.astype(float), keys) * scale + bias
+    scores = np.where(visible[:, None], scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    return np.einsum("rhp,rphs->rhs", weights, values)
+
+
+def constrain(
+    log_probs,
+    prompt,
+    generated,
+    *,
+    eos_id=(),
+    repetition_penalty=1.0,
+    no_repeat_ngram_size=0,
+    min_new_tokens=0,
+    suppress_tokens=(),
+    allowed=None,
+):
+    seen, n = [token for token in prompt if token >= 0] + list(generated), no_repeat_ngram_size
+    log_probs = log_probs.copy()
+    log_probs[list(set(seen))] *= repetition_penalty
+    for i in range(len(seen) - n + 1 if n else 0):
+        if seen[i : i + n - 1] == seen[len(seen) - n + 1 :]:
+            log_probs[seen[i + n - 1]] = -np.inf
+    log_probs[[*suppress_tokens, *(eos_id if len(generated) < min_new_tokens else ())]] = -np.inf
+    if allowed is not None:
+        t = len(generated)
+        nexts = [member[t] for member in allowed if member[:t] == generated and len(member) > t]
+        log_probs[~np.isin(np.arange(len(log_probs)), nexts)] = -np.inf
+    return log_probs
+
+
 def beam_search(
     log_probs_after,
     *,

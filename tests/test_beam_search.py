@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from support import kernel_calls, recorded
+from support import Native, assert_same_bits, kernel_calls, recorded
 
 import jaxops
+from jaxops._reorder import reorder
 
 
 def recurrent_search(embed, recur, unembed, prompt, **options):
@@ -30,13 +31,16 @@ def check_recorded(args, expect):
     np.testing.assert_array_equal(got.lengths, (expect["sequences"] != args["pad_id"]).sum(-1))
 
 
-@pytest.mark.parametrize(("args", "expect"), recorded("transformers", "beam_search"))
+PLAIN, CONSTRAINED = (recorded("transformers", op) for op in ("beam_search", "beam_search_constrained"))
+
+
+@pytest.mark.parametrize(("args", "expect"), PLAIN + CONSTRAINED)
 def test_transformers_cases(args, expect):
     check_recorded(args, expect)
 
 
 def test_transformers_cases_on_the_references(plain_jax):
-    for args, expect in recorded("transformers", "beam_search")[:6]:
+    for args, expect in PLAIN[:6] + CONSTRAINED[:8]:
         check_recorded(args, expect)
 
 
@@ -125,6 +129,29 @@ def test_state_axes_scalars_keys_and_empty_leaves(table):
     jax.tree.map(np.testing.assert_array_equal, search(step, state, state_axes=axes), want)
 
 
+@pytest.mark.parametrize("beams", [2, 5, 33, 300])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((), np.int8), ((7,), np.int8), ((3, 5), np.float16), ((9,), np.float32), ((5000,), np.int32)],
+)
+def test_state_is_reordered_in_place(rng, beams, shape, dtype):
+    x = rng.integers(-100, 100, (2, 3, beams, *shape)).astype(dtype)
+    if shape:
+        x[..., : shape[-1] // 2] = 1
+    parents = rng.integers(beams, size=(3, beams), dtype=np.int32)
+    parents[0], parents[1] = np.arange(beams), rng.permutation(beams)
+    for got in Native(functools.partial(reorder, axis=1))(x, parents):
+        assert_same_bits(got, x[:, np.arange(3)[:, None], parents])
+
+
+def test_state_that_step_passes_through_is_not_reordered(table):
+    def step(tokens, scale):
+        return table[tokens] * scale, scale
+
+    lowered = jax.jit(lambda scale: search(step, scale)).lower(np.ones((2, 12), np.float32))
+    assert "jaxops_reorder" not in kernel_calls(lowered)
+
+
 def test_the_loop_stops_once_every_item_is_closed():
     calls = []
 
@@ -145,7 +172,7 @@ def test_bookkeeping_is_one_kernel_a_step(table):
         "jaxops_beam_search_advance",
         "jaxops_beam_search_decode",
         "jaxops_beam_search_step",
-        "jaxops_gather",
+        "jaxops_reorder",
     ]
 
 

@@ -22,8 +22,6 @@ def batches():
     grouped = {}
     for model in ("google-t5/t5-small", "openai-community/gpt2"):
         for args, expect in recorded("models", model):
-            if "no_repeat_ngram_size" in args:
-                continue
             options = {"model": model} | {k: v for k, v in args.items() if "prompt" not in k}
             flags = " ".join(f"--{k.replace('_', '-')}={v}".lower() for k, v in options.items())
             grouped.setdefault(flags, []).append((args["prompt"], expect))

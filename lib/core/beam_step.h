@@ -75,6 +75,7 @@ struct BeamRanking {
 
   JAXOPS_INLINE const T* elements() const { return static_cast<const T*>(problem.logits); }
   JAXOPS_INLINE static Value value(T logit) { return widen(logit); }
+  JAXOPS_INLINE static Value value_at(int64_t, uint32_t, T logit) { return widen(logit); }
   JAXOPS_INLINE static T lowest() { return narrow<T>(kImpossible); }
   JAXOPS_INLINE static uint32_t row_of(const Key& key) { return key.beam.position(); }
 

@@ -84,13 +84,17 @@ constexpr int byte_width(FloatType type) {
   return type == FloatType::kFloat64 ? 8 : type == FloatType::kFloat32 ? 4 : 2;
 }
 
-// Calls `visit` with a value of the given type.
+// Calls `visit` with a value of the given type, which is not float64.
 template <class Visit>
-auto visit_float(FloatType type, Visit visit) {
+auto visit_narrow_float(FloatType type, Visit visit) {
   if (type == FloatType::kFloat16) return visit(Float16{});
   if (type == FloatType::kBFloat16) return visit(BFloat16{});
-  if (type == FloatType::kFloat32) return visit(float{});
-  return visit(double{});
+  return visit(float{});
+}
+
+template <class Visit>
+auto visit_float(FloatType type, Visit visit) {
+  return type == FloatType::kFloat64 ? visit(double{}) : visit_narrow_float(type, visit);
 }
 
 // Calls `visit` with an unsigned integer of 1, 2, 4 or 8 bytes.

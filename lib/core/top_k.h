@@ -34,6 +34,7 @@ struct ValueRanking {
 
   JAXOPS_INLINE const Bits* elements() const { return static_cast<const Bits*>(problem.x); }
   JAXOPS_INLINE Value value(Bits bits) const { return order.rank(bits); }
+  JAXOPS_INLINE Value value_at(int64_t, uint32_t, Bits bits) const { return value(bits); }
   JAXOPS_INLINE Bits lowest() const { return order.value(0); }
   JAXOPS_INLINE static uint32_t row_of(const Key&) { return 0; }
   JAXOPS_INLINE static constexpr bool hides_values() { return false; }

@@ -1,18 +1,9 @@
 #include <vector>
 
 #include "cpu/run.h"
+#include "cpu/team.h"
 
 namespace jaxops::cpu {
-namespace {
-
-struct OneThread {
-  int32_t member() const { return 0; }
-  int32_t size() const { return 1; }
-  void sync() const {}
-  int32_t enumerate(bool flag, int32_t& count) const { return (count += flag) - flag; }
-};
-
-}  // namespace
 
 void run(const BeamAdvance& p, const Threads& threads) {
   threads.for_ranges(p.items, 10.0 * p.candidates, [&](int64_t begin, int64_t end) {

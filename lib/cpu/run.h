@@ -1,23 +1,18 @@
 // What lib/cpu offers: one function for each problem. They may throw std::bad_alloc.
 #pragma once
 
-#include "core/beam_advance.h"
-#include "core/beam_decode.h"
-#include "core/beam_step.h"
-#include "core/expand.h"
-#include "core/gather.h"
-#include "core/gelu.h"
-#include "core/sequence_expand.h"
-#include "core/softmax.h"
-#include "core/top_k.h"
+#include "core/problems.h"
 #include "cpu/threads.h"
 
 namespace jaxops::cpu {
 
 void run(const TopK& problem, const Threads& threads);
 void run(const BeamStep& problem, const Threads& threads);
+void run(const ConstrainedStep& problem, const Threads& threads);
 void run(const BeamAdvance& problem, const Threads& threads);
 void run(const BeamDecode& problem, const Threads& threads);
+void run(const Attention& problem, const Threads& threads);
+void run(const Reorder& problem, const Threads& threads);
 void run(const Gather& problem, const Threads& threads);
 void run(const ScatterAdd& problem, const Threads& threads);
 void run(const Softmax& problem, const Threads& threads);

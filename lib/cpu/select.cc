@@ -5,6 +5,7 @@
 #include "cpu/best_keys.h"
 #include "cpu/run.h"
 #include "cpu/simd.h"
+#include "cpu/team.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -18,8 +19,12 @@ class Selection {
   using Partial = ExpSum<Real<Element>>;
 
  public:
-  Selection(const Ranking& ranking, int64_t rows, int64_t n, int64_t k)
+  // May change a row's values, and then mends the maxima of its groups.
+  using Amend = std::function<void(int64_t row, const RowState&, Value* maxima, int group_log2)>;
+
+  Selection(const Ranking& ranking, int64_t rows, int64_t n, int64_t k, Amend amend = nullptr)
       : ranking_(ranking),
+        amend_(std::move(amend)),
         rows_(rows),
         n_(n),
         k_(k),
@@ -120,11 +125,13 @@ class Selection {
     RowState* states = scratch.states.data();
     for (int64_t row = 0; row < rows_; ++row) {
       states[row] = row_state(item * rows_ + row, &summaries.partials[(own_row + row) * tiles_]);
+      Value* maxima = &summaries.maxima[(own_row + row) * groups_];
+      if (amend_) amend_(item * rows_ + row, states[row], maxima, group_log2_);
     }
-    const auto element_key = [states, ranking = ranking_, n = n_,
+    const auto element_key = [states, ranking = ranking_, n = n_, first_row = item * rows_,
                               x = ranking_.elements() + item * rows_ * n_](int64_t row, int64_t i) {
-      const Value value = Ranking::visible(states[row], ranking.value(x[row * n + i]), i, 0);
-      return Ranking::key(states[row], row, value, i);
+      const Value value = ranking.value_at(first_row + row, i, x[row * n + i]);
+      return Ranking::key(states[row], row, Ranking::visible(states[row], value, i, 0), i);
     };
 
     if (prunes_) {
@@ -152,6 +159,7 @@ class Selection {
   }
 
   const Ranking ranking_;
+  const Amend amend_;
   const int64_t rows_, n_, k_;
   const int group_log2_;
   const int64_t groups_, tiles_;
@@ -171,6 +179,21 @@ void run(const BeamStep& p, const Threads& threads) {
   if (p.k == 0) return;
   visit_float(p.type, [&]<class T>(T) {
     Selection(BeamRanking<T>{p}, p.beams, p.vocab, p.k).run(p.items, threads);
+  });
+}
+
+void run(const ConstrainedStep& p, const Threads& threads) {
+  const BeamStep& step = p.step;
+  if (step.k == 0) return;
+  const int64_t words = mark_words(step.vocab);
+  const auto marks = std::make_unique_for_overwrite<uint32_t[]>(step.items * step.beams * words);
+  visit_narrow_float(step.type, [&]<class T>(T) {
+    const ConstrainedRanking<T> ranking{{step}, marks.get(), words, p.penalty};
+    const auto constrain = [&](int64_t row, const auto& state, float* maxima, int group_log2) {
+      constrain_row(p, ranking, row, state.max + state.log_sum, maxima, group_log2, OneThread{});
+    };
+    Selection<ConstrainedRanking<T>>(ranking, step.beams, step.vocab, step.k, constrain)
+        .run(step.items, threads);
   });
 }
 

@@ -62,6 +62,22 @@ template <class T>
 using GeluRow = void (*)(const T* x, const T* bias, const T* tangent, int64_t n, bool approximate,
                          T* out);
 
+// Heads are padded to whole vectors of every instruction set, and a chunk is whole vectors too.
+constexpr int kAttentionWidth = 16, kAttentionChunk = 48;
+
+// All of `keys` can be read, even past `count`.
+template <class Float>
+struct AttentionChunk {
+  const Float* keys[kAttentionChunk];
+  const Float* values[kAttentionChunk];
+  int64_t count;
+};
+
+// Adds a chunk to one query's `total` weight and weighted `sums`. `scores` holds each key's bias.
+template <class Float>
+using AttendChunk = void (*)(const Float* query, const AttentionChunk<Float>& chunk, int64_t size,
+                             Float scale, Float* scores, ExpSum<Float>& total, Float* sums);
+
 template <class Bits>
 struct WidthKernels {
   GroupMaxima<Bits> group_maxima;
@@ -78,6 +94,7 @@ struct FloatKernels {
   SoftmaxColumns<Real<T>> softmax_columns;
   BlankRow<Real<T>> blank_row;
   GeluRow<T> gelu_row;
+  AttendChunk<Real<T>> attend_chunk;
 };
 
 struct SimdKernels : WidthKernels<uint8_t>,

@@ -3,6 +3,7 @@
 // Call nothing here or in the simd_ headers that is inline but not always inlined, such as the
 // standard algorithms: the linker keeps one copy of those, and it could be the AVX-512 one.
 #include "cpu/simd.h"
+#include "cpu/simd_attention.h"
 #include "cpu/simd_gelu.h"
 #include "cpu/simd_select.h"
 #include "cpu/simd_softmax.h"
@@ -22,7 +23,7 @@ constexpr FloatKernels<T> kForFloat{summarize_logits<T>,
                                     softmax_row<Real<T>>,
                                     softmax_columns<Real<T>>,
                                     blank_row<Real<T>>,
-                                    gelu_row<T>};
+                                    gelu_row<T>, attend_chunk<Real<T>>};
 
 }  // namespace
 

@@ -1,24 +1,8 @@
-#include "cuda/device.cuh"
 #include "cuda/launch.h"
+#include "cuda/team.cuh"
 
 namespace jaxops::cuda {
 namespace {
-
-struct BlockTeam {
-  uint32_t* warp_counts;
-
-  __device__ int32_t member() const { return threadIdx.x; }
-  __device__ int32_t size() const { return blockDim.x; }
-  __device__ void sync() const { __syncthreads(); }
-
-  // Numbers the members whose flag is set, from `count` on, and advances `count` past them.
-  __device__ int32_t enumerate(bool flag, int32_t& count) const {
-    uint32_t total = count;
-    const int32_t number = sum_lower_threads<uint32_t>(flag, warp_counts, total);
-    count = total;
-    return number;
-  }
-};
 
 __global__ void __launch_bounds__(kMaxThreads)
     advance_beams(const __grid_constant__ BeamAdvance problem, char* workspace,

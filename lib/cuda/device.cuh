@@ -62,6 +62,13 @@ cudaError_t run(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
+// For an op that works in place, where XLA has dropped the aliasing.
+inline cudaError_t copy_unless_aliased(void* to, const void* from, int64_t bytes,
+                                       cudaStream_t stream) {
+  if (to == from || bytes == 0) return cudaSuccess;
+  return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
+}
+
 // Hands out consecutive pieces of a workspace.
 struct Carver {
   char* next;

@@ -74,6 +74,25 @@ __device__ __forceinline__ uint32_t max_pairs(uint32_t a, uint32_t b) {
   return pair;
 }
 
+// sum += a * b for a warp's fragments: 16 x 16 by 16 x 8 halves, or 16 x 8 by 8 x 8 TF32.
+template <class T>
+__device__ __forceinline__ void tensor_multiply_add(float (&sum)[4], const uint32_t (&a)[4],
+                                                    uint32_t b0, uint32_t b1) {
+#define JAXOPS_MMA(shape, type)                                           \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32"      \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    JAXOPS_MMA("m16n8k16", "bf16");
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    JAXOPS_MMA("m16n8k16", "f16");
+  } else {
+    JAXOPS_MMA("m16n8k8", "tf32");
+  }
+#undef JAXOPS_MMA
+}
+
 // Within one unit in the last place.
 __device__ __forceinline__ float fast_reciprocal(float x) {
   float result;

@@ -3,23 +3,18 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/beam_advance.h"
-#include "core/beam_decode.h"
-#include "core/beam_step.h"
-#include "core/expand.h"
-#include "core/gather.h"
-#include "core/gelu.h"
-#include "core/sequence_expand.h"
-#include "core/softmax.h"
-#include "core/top_k.h"
+#include "core/problems.h"
 
 namespace jaxops::cuda {
 
 // `workspace` must have the size that cuda/plans.h gives for each item.
 cudaError_t launch(const TopK& problem, Workspace workspace, cudaStream_t stream);
 cudaError_t launch(const BeamStep& problem, Workspace workspace, cudaStream_t stream);
+cudaError_t launch(const ConstrainedStep& problem, Workspace workspace, cudaStream_t stream);
 cudaError_t launch(const BeamAdvance& problem, Workspace workspace, cudaStream_t stream);
 cudaError_t launch(const BeamDecode& problem, Workspace workspace, cudaStream_t stream);
+cudaError_t launch(const Attention& problem, Workspace workspace, cudaStream_t stream);
+cudaError_t launch(const Reorder& problem, Workspace workspace, cudaStream_t stream);
 cudaError_t launch(const Gather& problem, Workspace workspace, cudaStream_t stream);
 cudaError_t launch(const ScatterAdd& problem, Workspace workspace, cudaStream_t stream);
 cudaError_t launch(const Softmax& problem, Workspace workspace, cudaStream_t stream);

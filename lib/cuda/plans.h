@@ -8,7 +8,7 @@
 #include <limits>
 
 #include "core/beam_advance.h"
-#include "core/beam_step.h"
+#include "core/constrained_step.h"
 #include "core/top_k.h"
 
 namespace jaxops::cuda {
@@ -187,6 +187,15 @@ inline int64_t beam_step_workspace(int64_t beams, int64_t vocab, int64_t k, int 
   if (element_bytes == 4) return plan_selection<BeamRanking<float>>(beams, vocab, k).item_bytes();
   return plan_selection<BeamRanking<double>>(beams, vocab, k).item_bytes();
 }
+
+inline int64_t constrained_step_workspace(int64_t beams, int64_t vocab, int64_t k,
+                                          int element_bytes) {
+  return beams * mark_words(vocab) * sizeof(uint32_t) +
+         beam_step_workspace(beams, vocab, k, element_bytes);
+}
+
+// A block stages a piece of every beam.
+constexpr int kMaxReorderedBeams = 2048;
 
 // The scratch is in shared memory for as many beams as fit.
 inline int64_t beam_advance_workspace(int64_t beams) {

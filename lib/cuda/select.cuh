@@ -20,12 +20,16 @@ inline int walk_threads(const SelectPlan& plan, int64_t items) {
   return std::clamp<int64_t>(ceil_pow2(threads), kWarpSize, kMaxThreads);
 }
 
-template <class Ranking>
+struct NoAmendment {
+  cudaError_t operator()() const { return cudaSuccess; }
+};
+
+template <class Ranking, class Amend = NoAmendment>
 cudaError_t select(const Ranking& ranking, int64_t items, SelectPlan plan, bool normalizes,
-                   Workspace workspace, cudaStream_t stream) {
+                   Workspace workspace, cudaStream_t stream, Amend amend = {}) {
   if (!plan.countable() || workspace.bytes < items * plan.item_bytes())
     return cudaErrorInvalidValue;
-  JAXOPS_TRY(build_pyramids(ranking, plan, items * plan.rows, normalizes, workspace.data, stream));
+  JAXOPS_TRY(build_pyramids(ranking, plan, items * plan.rows, normalizes, workspace.data, stream, amend));
 
   // Buckets are gathered from a key for each thread, which the buffers must have room for.
   int threads = walk_threads(plan, items);

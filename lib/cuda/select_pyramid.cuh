@@ -118,9 +118,11 @@ __global__ void __launch_bounds__(kBuildThreads)
   }
 }
 
-template <class Ranking>
+// `amend` may launch changes to the first level, before the others are built from it.
+template <class Ranking, class Amend>
 cudaError_t build_pyramids(const Ranking& ranking, const SelectPlan& plan, int64_t rows,
-                           bool sums_exponentials, char* workspace, cudaStream_t stream) {
+                           bool sums_exponentials, char* workspace, cudaStream_t stream,
+                           Amend amend) {
   const auto build = [&]<class Source>(const Source& source, int level, const void* data,
                                        int64_t stride) {
     constexpr int kBytes = sizeof(typename Source::Element);
@@ -139,11 +141,12 @@ cudaError_t build_pyramids(const Ranking& ranking, const SelectPlan& plan, int64
     return run(build_level<Source>, Grid::covering(rows * tiles * kWarpSize, kBuildThreads), stream,
                source, description);
   };
-  for (int level = 1; level <= plan.levels; ++level) {
-    JAXOPS_TRY(level == 1
-                   ? build(ranking, level, ranking.elements(), plan.n * sizeof(*ranking.elements()))
-                   : build(LevelValues<typename Ranking::Value>{}, level,
-                           workspace + plan.level_offset(level - 1), plan.row_bytes()));
+  if (plan.levels)
+    JAXOPS_TRY(build(ranking, 1, ranking.elements(), plan.n * sizeof(*ranking.elements())));
+  JAXOPS_TRY(amend());
+  for (int level = 2; level <= plan.levels; ++level) {
+    JAXOPS_TRY(build(LevelValues<typename Ranking::Value>{}, level,
+                     workspace + plan.level_offset(level - 1), plan.row_bytes()));
   }
   return cudaSuccess;
 }

@@ -2,6 +2,7 @@
 
 #include "cpu/run.h"
 #include "cpu/simd.h"
+#include "cuda/attention_plan.h"
 #include "cuda/expansion_plans.h"
 #include "cuda/plans.h"
 #include "cuda/softmax_plan.h"
@@ -27,9 +28,18 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("use_instruction_set", cpu::use_instruction_set);
   module.attr("JAXLIB_VERSION") = JAXOPS_JAXLIB_VERSION;
 
+  // What the CUDA kernels take.
+  module.def("attention_has_kernel", cuda::attention_has_kernel);
+  module.attr("MAX_REORDERED_BEAMS") = cuda::kMaxReorderedBeams;
+
   // Bytes of CUDA workspace for one item.
   module.def("top_k_workspace", cuda::top_k_workspace);
   module.def("beam_step_workspace", cuda::beam_step_workspace);
+  module.def("constrained_step_workspace", cuda::constrained_step_workspace);
+  module.def("attention_workspace", [](int64_t heads, int64_t beams, int64_t group, int64_t size,
+                                       int64_t positions, int bytes) {
+    return cuda::AttentionPlan(heads, beams, group, size, positions, bytes).workspace_bytes();
+  });
   module.def("softmax_workspace", cuda::softmax_workspace);
   module.def("sum_tiles_workspace", cuda::sum_tiles_workspace);
   module.def("sequence_workspace",

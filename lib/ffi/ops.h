@@ -4,15 +4,7 @@
 
 #include <tuple>
 
-#include "core/beam_advance.h"
-#include "core/beam_decode.h"
-#include "core/beam_step.h"
-#include "core/expand.h"
-#include "core/gather.h"
-#include "core/gelu.h"
-#include "core/sequence_expand.h"
-#include "core/softmax.h"
-#include "core/top_k.h"
+#include "core/problems.h"
 #include "ffi/call.h"
 
 namespace jaxops::ffi {
@@ -26,8 +18,11 @@ struct Op {
 
 TopK parse_top_k(const Call& call);
 BeamStep parse_beam_step(const Call& call);
+ConstrainedStep parse_constrained_step(const Call& call);
 BeamAdvance parse_beam_advance(const Call& call);
 BeamDecode parse_beam_decode(const Call& call);
+Attention parse_attention(const Call& call);
+Reorder parse_reorder(const Call& call);
 Gather parse_gather(const Call& call);
 ScatterAdd parse_scatter_add(const Call& call);
 Softmax parse_softmax(const Call& call);
@@ -43,8 +38,12 @@ RunningTotal parse_running_total(const Call& call);
 inline constexpr std::tuple kOps{
     Op<TopK>{"jaxops_top_k", 2, parse_top_k},
     Op<BeamStep>{"jaxops_beam_search_step", 3, parse_beam_step},
+    Op<ConstrainedStep>{"jaxops_constrained_step", 3, parse_constrained_step},
     Op<BeamAdvance>{"jaxops_beam_search_advance", 8, parse_beam_advance},
     Op<BeamDecode>{"jaxops_beam_search_decode", 1, parse_beam_decode},
+    Op<Attention>{"jaxops_cache_attention", 1, parse_attention},
+    Op<Attention>{"jaxops_cache_append_attention", 3, parse_attention},
+    Op<Reorder>{"jaxops_reorder", 1, parse_reorder},
     Op<Gather>{"jaxops_gather", 1, parse_gather},
     Op<ScatterAdd>{"jaxops_scatter_add", 1, parse_scatter_add},
     Op<Softmax>{"jaxops_softmax", 1, parse_softmax},

@@ -12,6 +12,29 @@ NumberKind number_kind(const Array& array) {
   return NumberKind::kFloat;
 }
 
+// The first `item_rank` core axes count items, as the batch axes do.
+BeamStep parse_candidates(const Call& call, int64_t item_rank) {
+  const Array logits = call.operand(0), ids = call.result(0);
+  const int64_t items = logits.items() * logits.extent(0, item_rank);
+  const int64_t beams = logits.dim32(item_rank), vocab = logits.dim32(item_rank + 1);
+  const int64_t k = ids.dim32(item_rank);
+  const DataType real = logits.real_type();
+  require(k <= beams * vocab, "k exceeds the number of candidates");
+  return {.logits = logits.data(logits.type(), {items, beams, vocab}),
+          .scores = call.operand(1).data(real, {items, beams}),
+          .finished = nullptr,
+          .ids = ids.int32s({items, k}),
+          .new_scores = call.result(1).data(real, {items, k}),
+          .parents = call.result(2).int32s({items, k}),
+          .items = items,
+          .beams = beams,
+          .vocab = vocab,
+          .k = k,
+          .type = logits.float_type(),
+          .end_id = 0,
+          .normalize = true};
+}
+
 }  // namespace
 
 TopK parse_top_k(const Call& call) {
@@ -30,25 +53,41 @@ TopK parse_top_k(const Call& call) {
 }
 
 BeamStep parse_beam_step(const Call& call) {
-  const Array logits = call.operand(0), ids = call.result(0);
-  const int64_t items = logits.items(), beams = logits.dim32(0);
-  const int64_t vocab = logits.dim32(1), k = ids.dim32(0);
-  const DataType real = logits.real_type();
-  require(k <= beams * vocab, "k exceeds the number of candidates");
-  const bool has_finished = call.has_operand(2);
-  return {.logits = logits.data(logits.type(), {items, beams, vocab}),
-          .scores = call.operand(1).data(real, {items, beams}),
-          .finished = has_finished ? call.operand(2).bools({items, beams}) : nullptr,
-          .ids = ids.int32s({items, k}),
-          .new_scores = call.result(1).data(real, {items, k}),
-          .parents = call.result(2).int32s({items, k}),
-          .items = items,
-          .beams = beams,
-          .vocab = vocab,
-          .k = k,
-          .type = logits.float_type(),
-          .end_id = has_finished ? int32(call.integer("end_id")) : 0,
-          .normalize = call.integer("normalize") != 0};
+  BeamStep step = parse_candidates(call, 0);
+  step.normalize = call.integer("normalize") != 0;
+  if (call.has_operand(2)) {
+    step.finished = call.operand(2).bools({step.items, step.beams});
+    step.end_id = int32(call.integer("end_id"));
+  }
+  return step;
+}
+
+ConstrainedStep parse_constrained_step(const Call& call) {
+  const BeamStep step = parse_candidates(call, 1);
+  require(step.type != FloatType::kFloat64, "the logits are float64");
+  const Array history = call.operand(2), banned = call.operand(4);
+  const int64_t calls = call.operand(0).items(), rows = call.operand(0).extent(0, 2);
+  const int32_t width = history.dim32(2), banned_count = banned.dim32(0);
+  const int32_t always_banned = int32(call.integer("always_banned"));
+  require(always_banned <= banned_count, "always_banned exceeds the banned tokens");
+  PrefixTree tree{};
+  if (call.has_operand(5)) {
+    const int32_t size = call.operand(7).dim32(0);
+    tree = {call.operand(6).int32s({calls, size + int64_t{1}}),
+            call.operand(7).int32s({calls, size}), call.operand(5).int32s({calls, rows}), size};
+  }
+  return {.step = step,
+          .history = history.int32s({calls, rows, width}),
+          .length = call.operand(3).int32s({calls}),
+          .banned = banned.int32s({calls, banned_count}),
+          .tree = tree,
+          .rows = rows,
+          .width = width,
+          .banned_count = banned_count,
+          .always_banned = always_banned,
+          .min_length = int32(call.integer("min_length")),
+          .ngram = int32(call.integer("ngram")),
+          .penalty = static_cast<float>(call.real("penalty"))};
 }
 
 BeamAdvance parse_beam_advance(const Call& call) {

@@ -1,0 +1,164 @@
+"""The loop of `beam_search`, as one XLA program."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops import _beam_advance, _beam_state, _sharding
+from jaxops._beam_advance import EarlyStopping, SearchRecord
+from jaxops._beam_constraints import Chooser, Constraints, Trail
+from jaxops._beam_state import BatchAxes, Leaves
+from jaxops._prefix_tree import PrefixTree
+from jaxops._sharding import Shards, per_item
+
+
+class BeamSearchResult(NamedTuple):
+    """Hypotheses, best first. A row that none fills has score -inf and length 0."""
+
+    sequences: jax.Array  # [batch, num_return_sequences, max_new_tokens]
+    scores: jax.Array  # [batch, num_return_sequences]
+    lengths: jax.Array  # [batch, num_return_sequences]
+
+
+class BeamSearchResultWithLogProbs(NamedTuple):
+    """A `BeamSearchResult`, and each token's log-probability under the constraints."""
+
+    sequences: jax.Array
+    scores: jax.Array
+    lengths: jax.Array
+    log_probs: jax.Array  # as `sequences`, with 0 for padding
+
+
+class Options(NamedTuple):
+    beams: int
+    max_steps: int
+    eos_ids: tuple[int, ...]
+    pad_id: int
+    length_penalty: float
+    early_stopping: EarlyStopping
+    returned: int
+    returns_log_probs: bool
+    constraints: Constraints
+    vocab_axes: tuple[Any, ...]
+
+
+class Program(NamedTuple):
+    """What tracing the user's functions found."""
+
+    step: Any
+    process: Any
+    axes: BatchAxes
+    changing_axes: BatchAxes
+    varying: frozenset[Any]
+
+
+class _Beams(NamedTuple):
+    tokens: jax.Array  # [batch * beams]
+    scores: jax.Array  # [batch, beams]
+    trail: Trail
+    record: SearchRecord
+    sums: jax.Array | None  # the running beams' scores, in the layout of the record's history
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def start(
+    prompt: jax.Array, leaves: Leaves, axes: BatchAxes, options: Options, varying: frozenset[Any]
+) -> tuple[jax.Array, Leaves]:
+    """The first arguments of `step`."""
+    last = prompt[:, -1].astype(np.int32)
+    tokens, *leaves = _beam_state.expand_to_beams([last, *leaves], [0, *axes], options.beams)
+    return _vary(tokens, leaves, varying, options)
+
+
+def _vary(beams: Any, leaves: Leaves, varying: frozenset[Any], options: Options) -> tuple[Any, Leaves]:
+    """All shards of the vocabulary choose the same beams."""
+    choosing = varying.difference(options.vocab_axes)
+    return _sharding.vary_over(choosing, beams), _sharding.vary_over(varying, leaves)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def search(
+    consts: tuple[Leaves, Leaves],
+    prompt: jax.Array,
+    leaves: Leaves,
+    tree: PrefixTree | None,
+    program: Program,
+    options: Options,
+) -> BeamSearchResult | BeamSearchResultWithLogProbs:
+    (weights, process_consts), leaves = lax.stop_gradient((consts, leaves))
+    width, eos_count = options.beams, len(options.eos_ids)
+    structure: Any = jax.tree.structure(leaves)
+
+    def process(*args: jax.Array) -> jax.Array:
+        return jax.core.eval_jaxpr(program.process, process_consts, *args)[0]
+
+    chooser = Chooser(
+        options.constraints, tree, program.process and process, prompt, options.eos_ids, options.max_steps
+    )
+    # The barrier keeps XLA from broadcasting these again at every step.
+    eos_ids = lax.optimization_barrier(per_item(prompt, np.array(options.eos_ids, np.int32), eos_count))
+
+    def advance(t: jax.Array, carry: tuple[_Beams, Leaves]) -> tuple[_Beams, Leaves]:
+        (tokens, scores, trail, record, sums), leaves = carry
+        logits, *flat = jax.core.eval_jaxpr(program.step, weights, tokens, *jax.tree.leaves(leaves))
+        logits = logits.astype(np.float32) if logits.dtype == np.float64 else logits
+        logits = logits.reshape(*scores.shape, logits.shape[1])
+        shards = Shards.of("vocab_axis_name", options.vocab_axes, logits.shape[2])
+        # Enough that a full set of beams runs on, even if every beam offers every end token.
+        wanted = min(max(2, 1 + eos_count), shards.size) * width
+        candidates = chooser.candidates(logits, scores, trail, t, wanted, shards if shards.names else None)
+        running, record = _beam_advance.advance(
+            candidates, eos_ids, record, options.length_penalty, options.early_stopping
+        )
+        if sums is not None:
+            sums = lax.dynamic_update_slice(sums, running.scores[:, None], (np.int32(0), t - 1, np.int32(0)))
+        beams = _Beams(running.ids.ravel(), running.scores, chooser.follow(trail, running, t), record, sums)
+        leaves = _beam_state.follow_parents(structure.unflatten(flat), program.changing_axes, running.parent_idx)
+        return _vary(beams, leaves, program.varying, options)
+
+    tokens, leaves = start(prompt, leaves, program.axes, options, program.varying)
+    only_first = np.where(np.arange(width) == 0, 0, -np.inf).astype(np.float32)
+    record = _beam_advance.empty_record(prompt, width, options.max_steps)
+    sums = jnp.zeros_like(record.history_ids, np.float32) if options.returns_log_probs else None
+    beams = _Beams(tokens, per_item(prompt, only_first, width), chooser.start(width), record, sums)
+    beams, _ = _repeat(advance, _vary(beams, leaves, program.varying, options), options)
+    return _result(beams, options)
+
+
+def _repeat(advance: Any, carry: Any, options: Options) -> Sequence[Any]:
+    # The host reads a stop test's answer between steps, which stalls a GPU.
+    if not options.eos_ids or options.constraints.min_new_tokens >= options.max_steps:
+        return lax.fori_loop(np.int32(1), np.int32(options.max_steps + 1), advance, carry)
+
+    def is_open(carry: Any) -> jax.Array:
+        return jnp.any(carry[0].record.open)
+
+    def body(loop: Any) -> Any:
+        _, t, carry = loop
+        carry = advance(t, carry)
+        return is_open(carry), t + 1, carry
+
+    return lax.while_loop(lambda loop: loop[0], body, (is_open(carry), np.int32(1), carry))[2]
+
+
+def _result(beams: _Beams, options: Options) -> BeamSearchResult | BeamSearchResultWithLogProbs:
+    record, count = beams.record, options.returned
+    sequences = _beam_advance.along_finished(record, record.history_ids, count)
+    generated = sequences != _beam_advance.NO_TOKEN
+    scores, lengths = record.pool[:, :count], generated.sum(axis=-1, dtype=np.int32)
+    result = BeamSearchResult(jnp.where(generated, sequences, np.int32(options.pad_id)), scores, lengths)
+    if beams.sums is None:
+        return result
+
+    # A hypothesis was a running beam until its last token, which only its score holds.
+    bits = _beam_advance.along_finished(record, beams.sums.view(np.int32), count)
+    totals = scores * lengths.astype(np.float32) ** np.float32(options.length_penalty)
+    is_last = jnp.arange(1, options.max_steps + 1) == lengths[..., None]
+    sums = jnp.where(is_last, totals[..., None], bits.view(np.float32))
+    earlier = jnp.pad(sums[..., :-1], ((0, 0), (0, 0), (1, 0)))
+    return BeamSearchResultWithLogProbs(*result, jnp.where(generated, sums - earlier, 0))

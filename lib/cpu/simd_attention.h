@@ -1,0 +1,76 @@
+// One query's attention over a chunk of keys and values.
+#pragma once
+
+#include "cpu/simd.h"
+#include "cpu/simd_pack.h"
+
+namespace jaxops::cpu {
+namespace {
+
+template <class Float>
+void score_keys(const Float* query, const Float* const* keys, int64_t count, int64_t size,
+                Float scale, Float* scores) {
+  using Floats = Batch<Float>;
+  // A vector of keys at a time, whose sums are then transposed and added together.
+  for (int64_t first = 0; first < count; first += Floats::size) {
+    Floats sums[Floats::size];
+#pragma GCC unroll 16
+    for (size_t k = 0; k < Floats::size; ++k) sums[k] = Floats(0);
+    for (int64_t i = 0; i < size; i += Floats::size) {
+      const Floats part = Floats::load_unaligned(query + i);
+#pragma GCC unroll 16
+      for (size_t k = 0; k < Floats::size; ++k)
+        sums[k] = xsimd::fma(part, Floats::load_unaligned(keys[first + k] + i), sums[k]);
+    }
+    xsimd::fma(xsimd::haddp(sums), Floats(scale), Floats::load_unaligned(scores + first))
+        .store_unaligned(scores + first);
+  }
+}
+
+// Adds to `sums` from `first` on, N vectors at a time, and returns where it stopped.
+template <int N, class Float>
+int64_t weigh_values(const Float* weights, const Float* const* values, int64_t count, int64_t first,
+                     int64_t size, Float decay, Float* sums) {
+  using Math = SimdMath<Float, N>;
+  using Value = typename Math::Value;
+  for (; first + Value::kSize <= size; first += Value::kSize) {
+    Value sum = Value::load(sums + first) * decay;
+    for (int64_t k = 0; k < count; ++k)
+      sum = Math::fma(weights[k], Value::load(values[k] + first), sum);
+    sum.store(sums + first);
+  }
+  return first;
+}
+
+template <class Float>
+void attend_chunk(const Float* query, const AttentionChunk<Float>& chunk, int64_t size, Float scale,
+                  Float* scores, ExpSum<Float>& total, Float* sums) {
+  using Math = SimdMath<Float, 1>;
+  using Floats = Batch<Float>;
+  const int64_t count = chunk.count, padded = round_up(count, Floats::size);
+  score_keys(query, chunk.keys, count, size, scale, scores);
+  for (int64_t k = count; k < padded; ++k) scores[k] = -kInfinity<Float>;
+
+  Floats best(total.max), sum(0);
+  for (int64_t k = 0; k < padded; k += Floats::size)
+    best = xsimd::max(best, Floats::load_unaligned(scores + k));
+  const Float max = highest_lane(best), base = max == -kInfinity<Float> ? 0 : max;
+  const auto under_base = [&](const typename Math::Value& x) {
+    return Math::exp2((x - base) * kLog2e<Float>);
+  };
+  for (int64_t k = 0; k < padded; k += Floats::size) {
+    const auto weights = under_base(Math::Value::load(scores + k));
+    weights.store(scores + k);
+    sum += weights.part[0];
+  }
+  const Float decay = under_base(total.max).part[0].get(0);
+  total = {max, total.sum * decay + xsimd::reduce_add(sum)};
+
+  int64_t done = weigh_values<8>(scores, chunk.values, count, 0, size, decay, sums);
+  done = weigh_values<4>(scores, chunk.values, count, done, size, decay, sums);
+  done = weigh_values<2>(scores, chunk.values, count, done, size, decay, sums);
+  weigh_values<1>(scores, chunk.values, count, done, size, decay, sums);
+}
+
+}  // namespace
+}  // namespace jaxops::cpu
