@@ -1,1 +1,6 @@
-"""Times jaxops beside its peers. Run `python -m bench --help`."""
+"""Benchmarks of jaxops beside its peers."""
+
+import os
+
+# PyTorch needs some of the GPU too.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

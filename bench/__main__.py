@@ -1,21 +1,12 @@
 """Times jaxops beside stock JAX, expert JAX, PyTorch and the memory floor."""
 
 import argparse
-import json
-import os
 import re
 import statistics
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-# PyTorch needs some of the GPU too.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-import jax
-
-from bench import activations, bert, movement, runner, search, selection, timing
-from jaxops import _native
+from bench import activations, bert, movement, report, runner, search, selection, timing
 
 FAMILIES = selection, activations, movement
 SUITES = {
@@ -30,10 +21,6 @@ SUITES = {
 COLUMNS = "jaxops", "stock", "best JAX", "torch", "floor", "speed-up", "target"
 
 
-def table_row(name: str, cells: Any) -> str:
-    return f"{name:<62}" + "".join(f"{cell:>10}" for cell in cells)
-
-
 def format_result(result: dict[str, Any], gpu: bool) -> str:
     peers = dict(result["peers"])
     torch = peers.pop("torch", None)
@@ -46,7 +33,7 @@ def format_result(result: dict[str, Any], gpu: bool) -> str:
         f"{target:g}{'' if gpu else 'x'}" if target else "-",
     ]
     missed = target and (result["jaxops"] > target if gpu else speedup and speedup < target)
-    return table_row(result["case"], cells) + ("  missed" if missed else "")
+    return report.row(result["case"], cells) + ("  missed" if missed else "")
 
 
 def main() -> None:
@@ -65,10 +52,7 @@ def main() -> None:
     cases = [case for case in cases if re.search(args.names, case.name)]
     if not cases:
         parser.error(f"no case's name matches {args.names!r}")
-    device = jax.devices()[0].device_kind
-    if not gpu:
-        device = f"{os.cpu_count()} CPU cores, {_native.cpu.instruction_set()}"
-    print(table_row(f"microseconds on {device}", COLUMNS))
+    print(report.row(f"microseconds on {report.device()}", COLUMNS))
     results = []
     for result in runner.run(cases, not args.no_peers):
         print(format_result(result, gpu), flush=True)
@@ -77,12 +61,7 @@ def main() -> None:
         mean = statistics.geometric_mean(result["speedup"] for result in results)
         print(f"geometric mean of the speed-ups over the best peer: {mean:.2f}x")
 
-    versions = {name: metadata.version(name) for name in ("jaxops", "jax")}
-    report = json.dumps({"device": device, "versions": versions, "results": results})
-    if args.json:
-        args.json.write_text(report + "\n")
-    else:
-        print(report)
+    report.publish(results, args.json)
 
 
 if __name__ == "__main__":

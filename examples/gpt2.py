@@ -56,6 +56,8 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
         values.append(value)
         if width > 1:
             mask = real[:, None, None, :]
-            x = finish(layer, x, jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True))
+            x = finish(
+                layer, x, jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True)
+            )
     cache = jaxops.kv_cache(keys, values, capacity=new_tokens, mask=real)
     return step, (real.sum(axis=1), cache), ids

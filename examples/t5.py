@@ -56,12 +56,16 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
     for layer in range(config["num_layers"]):
         name = f"encoder.block.{layer}.layer"
         q, k, v = project(f"{name}.0.SelfAttention", "qkv", norm(f"{name}.0.layer_norm", x))
-        x += merge(f"{name}.0.SelfAttention", jax.nn.dot_product_attention(q, k, v, bias, mask, scale=1.0))
+        x += merge(
+            f"{name}.0.SelfAttention", jax.nn.dot_product_attention(q, k, v, bias, mask, scale=1.0)
+        )
         x += feed_forward(f"{name}.1", x)
     encoded = norm("encoder.final_layer_norm", x)
 
     names = [f"decoder.block.{layer}.layer" for layer in range(config["num_layers"])]
-    keys, values = zip(*(project(f"{name}.1.EncDecAttention", "kv", encoded) for name in names), strict=True)
+    keys, values = zip(
+        *(project(f"{name}.1.EncDecAttention", "kv", encoded) for name in names), strict=True
+    )
     source = jaxops.kv_cache(keys, values, mask=ids >= 0)
     behind = np.maximum(np.arange(new_tokens)[:, None] - np.arange(new_tokens), 0)
     biases = position_bias("decoder", distance_buckets(behind, buckets))
@@ -71,7 +75,9 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
         x, bias = embedding[tokens], biases[:, position]
         for layer, name in enumerate(names):
             q, k, v = project(f"{name}.0.SelfAttention", "qkv", norm(f"{name}.0.layer_norm", x))
-            attended, cache = jaxops.decode_attention(q, cache, k, v, layer=layer, scale=1, bias=bias)
+            attended, cache = jaxops.decode_attention(
+                q, cache, k, v, layer=layer, scale=1, bias=bias
+            )
             x += merge(f"{name}.0.SelfAttention", attended)
             (q,) = project(f"{name}.1.EncDecAttention", "q", norm(f"{name}.1.layer_norm", x))
             attended, _ = jaxops.decode_attention(q, source, layer=layer, scale=1)

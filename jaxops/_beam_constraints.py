@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxops import _checks, _prefix_tree, _sharding
 from jaxops._beam_advance import NO_TOKEN
+from jaxops._beam_state import expand_to_beams
 from jaxops._beam_step import BeamStep, log_probabilities, step_op
 from jaxops._constrained_step import Rules, constrain, constrained_op
 from jaxops._prefix_tree import PrefixTree
@@ -39,8 +40,8 @@ class Constraints(NamedTuple):
 class Trail(NamedTuple):
     """What the constraints remember of each beam."""
 
-    tokens: jax.Array  # [batch, beams, prompt + max_steps], or empty if nothing reads them
-    nodes: jax.Array | None  # [batch, beams]
+    tokens: jax.Array  # [batch * beams, prompt + max_steps], or empty if nothing reads them
+    nodes: jax.Array | None  # [batch * beams]
 
 
 class Chooser:
@@ -57,31 +58,50 @@ class Chooser:
         self.tree, self.process, self.prompt, self.max_steps = tree, process, prompt, max_steps
         self.banned = np.array(suppressed + (eos_ids if minimum else ()), np.int32)
         min_length = prompt.shape[1] + min(minimum, max_steps)
-        self.rules = Rules(penalty, ngram, len(suppressed), min_length, tree.most_children if tree else 0)
+        self.rules = Rules(
+            penalty, ngram, len(suppressed), min_length, tree.most_children if tree else 0
+        )
         self.reads_tokens = bool(penalty != 1 or ngram or process)
 
     def start(self, beams: int) -> Trail:
-        tokens = per_item(self.prompt, np.int32(0), beams, 0)
+        tokens = per_item(self.prompt, np.int32(0), 0)
         if self.reads_tokens:
             widths = (0, 0), (0, self.max_steps)
-            padded = jnp.pad(_checks.saturate(self.prompt, np.int32), widths, constant_values=NO_TOKEN)
-            tokens = per_item(self.prompt, padded[:, None], beams, padded.shape[1])
-        nodes = np.where(np.arange(beams) == 0, _prefix_tree.ROOT, _prefix_tree.DEAD)
-        return Trail(tokens, self.tree and per_item(self.prompt, nodes.astype(np.int32), beams))
+            tokens = jnp.pad(
+                _checks.saturate(self.prompt, np.int32), widths, constant_values=NO_TOKEN
+            )
+        nodes = np.where(np.arange(beams) == 0, _prefix_tree.ROOT, _prefix_tree.DEAD).astype(
+            np.int32
+        )
+        (tokens,) = expand_to_beams([tokens], [0], beams)
+        return Trail(tokens, self.tree and per_item(self.prompt, nodes, beams).ravel())
 
     def candidates(
-        self, logits: jax.Array, scores: jax.Array, trail: Trail, t: jax.Array, k: int, shards: Shards | None
+        self,
+        logits: jax.Array,
+        scores: jax.Array,
+        trail: Trail,
+        t: jax.Array,
+        k: int,
+        shards: Shards | None,
     ) -> BeamStep:
         """The best `k` of step `t`, for logits of shape `[batch, beams, vocab]`."""
-        operands: list[Any] = [trail.tokens, t + np.int32(self.prompt.shape[1] - 1), self.banned]
-        if self.tree:
-            operands += [trail.nodes, self.tree.first_child, self.tree.tokens]
+        tokens = trail.tokens.reshape(*scores.shape, trail.tokens.shape[1])
+        operands: list[Any] = [tokens, t + np.int32(self.prompt.shape[1] - 1), self.banned]
+        if self.tree and trail.nodes is not None:
+            operands += [trail.nodes.reshape(scores.shape), self.tree.first_child, self.tree.tokens]
         if self.process:
-            log_probs = constrain(log_probabilities(logits, shards), *operands, rules=self.rules, shards=shards)
-            rows = (x.reshape(scores.size, x.shape[-1]) for x in (log_probs, trail.tokens))
-            logits = self.process(*rows, t).astype(np.float32).reshape(logits.shape)
+            log_probs = constrain(
+                log_probabilities(logits, shards), *operands, rules=self.rules, shards=shards
+            )
+            log_probs = log_probs.reshape(scores.size, logits.shape[2])
+            logits = (
+                self.process(log_probs, trail.tokens, t).astype(np.float32).reshape(logits.shape)
+            )
         elif self.reads_tokens or self.banned.size or self.tree:
-            return BeamStep(*constrained_op(logits, scores, *operands, shards=shards, k=k, rules=self.rules))
+            return BeamStep(
+                *constrained_op(logits, scores, *operands, shards=shards, k=k, rules=self.rules)
+            )
         params: dict[str, Any] = {"k": k, "end_id": 0, "normalize": not self.process}
         return BeamStep(*step_op(logits, scores, batch_rank=1, shards=shards, **params))
 
@@ -90,11 +110,18 @@ class Chooser:
         if self.reads_tokens:
             column = t + np.int32(self.prompt.shape[1] - 1)
             tokens = reorder(tokens, running.parent_idx)
-            tokens = lax.dynamic_update_index_in_dim(tokens, running.ids, column, 2)
+            tokens = lax.dynamic_update_index_in_dim(tokens, running.ids.ravel(), column, 1)
         if self.tree and nodes is not None:
-            most, beams = self.tree.most_children, ("item", "beams")
-            operands = reorder(nodes, running.parent_idx), running.ids, self.tree.first_child, self.tree.tokens
-            signature = Signature([beams, beams, ("bounds",), ("nodes",)], [beams], [np.int32], {}, beams)
+            most, beams = self.tree.most_children, ("rows",)
+            operands = (
+                reorder(nodes, running.parent_idx),
+                running.ids.ravel(),
+                self.tree.first_child,
+                self.tree.tokens,
+            )
+            signature = Signature(
+                [beams, beams, ("bounds",), ("nodes",)], [beams], [np.int32], {}, beams
+            )
             (nodes,) = _sharding.call_on_shards(
                 lambda *local: [_prefix_tree.descend(*local, most=most)], signature, operands
             )

@@ -75,7 +75,9 @@ def start(
     return _vary(tokens, leaves, varying, options)
 
 
-def _vary(beams: Any, leaves: Leaves, varying: frozenset[Any], options: Options) -> tuple[Any, Leaves]:
+def _vary(
+    beams: Any, leaves: Leaves, varying: frozenset[Any], options: Options
+) -> tuple[Any, Leaves]:
     """All shards of the vocabulary choose the same beams."""
     choosing = varying.difference(options.vocab_axes)
     return _sharding.vary_over(choosing, beams), _sharding.vary_over(varying, leaves)
@@ -98,10 +100,17 @@ def search(
         return jax.core.eval_jaxpr(program.process, process_consts, *args)[0]
 
     chooser = Chooser(
-        options.constraints, tree, program.process and process, prompt, options.eos_ids, options.max_steps
+        options.constraints,
+        tree,
+        program.process and process,
+        prompt,
+        options.eos_ids,
+        options.max_steps,
     )
-    # The barrier keeps XLA from broadcasting these again at every step.
-    eos_ids = lax.optimization_barrier(per_item(prompt, np.array(options.eos_ids, np.int32), eos_count))
+    # An empty operand would cost the kernel under automatic sharding.
+    ends = np.array(options.eos_ids or [_beam_advance.NO_TOKEN], np.int32)
+    # The barrier keeps XLA from broadcasting them again at every step.
+    eos_ids = lax.optimization_barrier(per_item(prompt, ends, len(ends)))
 
     def advance(t: jax.Array, carry: tuple[_Beams, Leaves]) -> tuple[_Beams, Leaves]:
         (tokens, scores, trail, record, sums), leaves = carry
@@ -111,20 +120,28 @@ def search(
         shards = Shards.of("vocab_axis_name", options.vocab_axes, logits.shape[2])
         # Enough that a full set of beams runs on, even if every beam offers every end token.
         wanted = min(max(2, 1 + eos_count), shards.size) * width
-        candidates = chooser.candidates(logits, scores, trail, t, wanted, shards if shards.names else None)
+        candidates = chooser.candidates(
+            logits, scores, trail, t, wanted, shards if shards.names else None
+        )
         running, record = _beam_advance.advance(
             candidates, eos_ids, record, options.length_penalty, options.early_stopping
         )
         if sums is not None:
-            sums = lax.dynamic_update_slice(sums, running.scores[:, None], (np.int32(0), t - 1, np.int32(0)))
-        beams = _Beams(running.ids.ravel(), running.scores, chooser.follow(trail, running, t), record, sums)
-        leaves = _beam_state.follow_parents(structure.unflatten(flat), program.changing_axes, running.parent_idx)
+            sums = lax.dynamic_update_slice(
+                sums, running.scores[:, None], (np.int32(0), t - 1, np.int32(0))
+            )
+        beams = _Beams(
+            running.ids.ravel(), running.scores, chooser.follow(trail, running, t), record, sums
+        )
+        leaves = _beam_state.follow_parents(
+            structure.unflatten(flat), program.changing_axes, running.parent_idx
+        )
         return _vary(beams, leaves, program.varying, options)
 
     tokens, leaves = start(prompt, leaves, program.axes, options, program.varying)
     only_first = np.where(np.arange(width) == 0, 0, -np.inf).astype(np.float32)
     record = _beam_advance.empty_record(prompt, width, options.max_steps)
-    sums = jnp.zeros_like(record.history_ids, np.float32) if options.returns_log_probs else None
+    sums = record.history_ids.astype(np.float32) if options.returns_log_probs else None
     beams = _Beams(tokens, per_item(prompt, only_first, width), chooser.start(width), record, sums)
     beams, _ = _repeat(advance, _vary(beams, leaves, program.varying, options), options)
     return _result(beams, options)
@@ -143,7 +160,9 @@ def _repeat(advance: Any, carry: Any, options: Options) -> Sequence[Any]:
         carry = advance(t, carry)
         return is_open(carry), t + 1, carry
 
-    return lax.while_loop(lambda loop: loop[0], body, (is_open(carry), np.int32(1), carry))[2]
+    return lax.while_loop(
+        lambda loop: loop[0], body, (is_open(carry), jnp.ones((), np.int32), carry)
+    )[2]
 
 
 def _result(beams: _Beams, options: Options) -> BeamSearchResult | BeamSearchResultWithLogProbs:
@@ -151,7 +170,9 @@ def _result(beams: _Beams, options: Options) -> BeamSearchResult | BeamSearchRes
     sequences = _beam_advance.along_finished(record, record.history_ids, count)
     generated = sequences != _beam_advance.NO_TOKEN
     scores, lengths = record.pool[:, :count], generated.sum(axis=-1, dtype=np.int32)
-    result = BeamSearchResult(jnp.where(generated, sequences, np.int32(options.pad_id)), scores, lengths)
+    result = BeamSearchResult(
+        jnp.where(generated, sequences, np.int32(options.pad_id)), scores, lengths
+    )
     if beams.sums is None:
         return result
 

@@ -92,12 +92,16 @@ def beam_search(
         constraints=Constraints.checked(
             repetition_penalty, no_repeat_ngram_size, min_new_tokens, suppress_tokens
         ),
-        vocab_axes=() if vocab_axis_name is None else Shards.of("vocab_axis_name", vocab_axis_name, 1).names,
+        vocab_axes=()
+        if vocab_axis_name is None
+        else Shards.of("vocab_axis_name", vocab_axis_name, 1).names,
     )
     prompt = _checks.integers("prompt", _checks.array("prompt", prompt))
     if prompt.ndim != 2 or prompt.shape[1] == 0:
         raise ValueError(f"prompt must have shape [batch, length >= 1], got {prompt.shape}")
-    _checks.indexable("the prompt's length plus max_new_tokens", prompt.shape[1] + options.max_steps)
+    _checks.indexable(
+        "the prompt's length plus max_new_tokens", prompt.shape[1] + options.max_steps
+    )
     _check_allowed(allowed, options)
     leaves, axes, structure = _beam_state.flatten_state(state, state_axes, prompt.shape[0])
 
@@ -116,7 +120,9 @@ def beam_search(
         consts = model.consts, processor.consts if processor else []
         inputs = inputs, consts
     changing = _beam_state.changing_axes(model.jaxpr, state, axes, options.max_steps)
-    program = _beam_loop.Program(model.jaxpr, processor and processor.jaxpr, axes, changing, varying)
+    program = _beam_loop.Program(
+        model.jaxpr, processor and processor.jaxpr, axes, changing, varying
+    )
     return _beam_loop.search(consts, prompt, leaves, allowed, program, options)
 
 
@@ -144,7 +150,9 @@ def _check_allowed(tree: Any, options: Options) -> None:
         )
 
 
-def _trace_process(process: Process, logits: Any, tokens: Any, prompt: Any, options: Options) -> Any:
+def _trace_process(
+    process: Process, logits: Any, tokens: Any, prompt: Any, options: Options
+) -> Any:
     log_probs = logits.update(dtype=np.dtype(np.float32), weak_type=False)
     history = tokens.update(shape=(*tokens.shape, prompt.shape[1] + options.max_steps))
     t = jax.ShapeDtypeStruct((), np.int32)

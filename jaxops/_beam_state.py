@@ -124,11 +124,7 @@ def follow_parents(leaves: Leaves, axes: BatchAxes, parents: jax.Array) -> list[
     """Gives each beam its parent's state. `parents` is `[batch, beams]`."""
 
     def follow(leaf: Any, axis: int) -> Any:
-        if _is_cache(leaf):
-            return leaf.reorder(parents)
-        # With the batch as an axis of its own, a sharded batch needs no communication.
-        split = leaf.reshape(*leaf.shape[:axis], *parents.shape, *leaf.shape[axis + 1 :])
-        return _merge_beams(reorder(split, parents, axis), axis)
+        return leaf.reorder(parents) if _is_cache(leaf) else reorder(leaf, parents, axis)
 
     if parents.shape[1] == 1:
         return list(leaves)

@@ -175,7 +175,9 @@ def _across_shards(
     normalize: bool,
 ) -> Sequence[jax.Array]:
     logits = _ending(logits, finished, shards.positions(logits.shape[1]) == end_id)
-    return select_across(shards, log_probabilities(logits, shards) if normalize else logits, scores, k)
+    return select_across(
+        shards, log_probabilities(logits, shards) if normalize else logits, scores, k
+    )
 
 
 def _canonical(x: jax.Array) -> jax.Array:

@@ -47,7 +47,7 @@ def constrain(
         return [jax.vmap(jax.vmap(of_beam, axes), axes)(*operands)]
 
     (marks,) = _sharding.call_on_shards(mark, signature, operands)
-    log_probs = jnp.where(marks == _PENALIZED, log_probs * np.float32(rules.penalty), log_probs)
+    log_probs *= jnp.where(marks == _PENALIZED, np.float32(rules.penalty), np.float32(1))
     # A sum keeps NaN.
     return log_probs + jnp.where(marks == _BANNED, np.float32(-np.inf), np.float32(0))
 
@@ -97,7 +97,9 @@ _CONSTRAINT_AXES: list[tuple[str, ...]] = [
 
 def _signature(*operands: Any, k: int, rules: Rules) -> Signature:
     axes = [("item", "beams", "vocab"), ("item", "beams"), *_CONSTRAINT_AXES][: len(operands)]
-    return Signature(axes, [("item", "k")] * 3, [np.int32, np.float32, np.int32], {"k": k}, ["item"])
+    return Signature(
+        axes, [("item", "k")] * 3, [np.int32, np.float32, np.int32], {"k": k}, ["item"]
+    )
 
 
 def _reference(
@@ -116,7 +118,9 @@ def _across_shards(
 
 
 def _attributes(*operands: Any, k: int, rules: Rules) -> dict[str, Any]:
-    return {name: getattr(rules, name) for name in ("penalty", "ngram", "always_banned", "min_length")}
+    return {
+        name: getattr(rules, name) for name in ("penalty", "ngram", "always_banned", "min_length")
+    }
 
 
 def _workspace(logits: Any, *others: Any, k: int, rules: Rules) -> int:

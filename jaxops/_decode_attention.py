@@ -57,7 +57,9 @@ def decode_attention(
         _checks.array("query", query),
         cache,
         [] if key is None else [_checks.array("key", key), _checks.array("value", value)],
-        _checks.static_int("layer", 0 if layer is None else layer, 0, layers - 1) if known else layer,
+        _checks.static_int("layer", 0 if layer is None else layer, 0, layers - 1)
+        if known
+        else layer,
         bias if bias is None else _checks.array("bias", bias),
         scale if scale is None else _checks.static_real("scale", scale),
     )
@@ -87,7 +89,7 @@ def _attend(
     def per_beam(name: str, x: jax.Array) -> jax.Array:
         shape = batch * beams, kv_heads, size
         x = _checks.shaped(name, _checks.floats(name, x), shape, "the rows, kv_heads and head size")
-        return x.astype(dtype).reshape(batch, beams, kv_heads, size)
+        return x.astype(dtype).reshape(batch, beams, kv_heads, 1, size)
 
     shape = batch, kv_heads * group, prompt + cache.capacity
     if bias is None:
@@ -97,9 +99,12 @@ def _attend(
         bias = _checks.broadcastable("bias", _checks.floats("bias", bias), shape, meaning)
         bias = jnp.broadcast_to(bias, shape)
 
+    # As one operand they take XLA one kernel to prepare, not three.
+    queries = query.astype(dtype).reshape(batch, beams, kv_heads, group, size)
+    rows = jnp.concatenate([queries, *map(per_beam, ("key", "value"), fresh)], axis=3)
     length = cache.length + (layer == 0) if fresh else cache.length
     attended, *written = (append_op if fresh else attention_op)(
-        query.astype(dtype).reshape(batch, beams, kv_heads, group, size),
+        rows,
         cache.prompt_keys,
         cache.prompt_values,
         cache.prompt_mask,
@@ -109,7 +114,6 @@ def _attend(
         length,
         layer,
         bias.astype(_checks.real_dtype(dtype)).reshape(batch, kv_heads, group, bias.shape[-1]),
-        *map(per_beam, ("key", "value"), fresh),
         scale=1 / math.sqrt(size) if scale is None else scale,
     )
     changes = {"keys": written[0], "values": written[1], "length": length} if fresh else {}
@@ -134,24 +138,28 @@ def _beams_and_group(query: jax.Array, cache: KVCache) -> tuple[int, int]:
     return beams, query.shape[1] // kv_heads
 
 
-def _signature(queries: Any, *others: Any, scale: float) -> Signature:
-    rows = ("item", "beams", "heads", "group", "size")
+def _appends(rows: Any, bias: Any) -> bool:
+    """A key head's rows are its queries, then the key and value to append if there are any."""
+    return bool(rows.shape[3] > bias.shape[2])
+
+
+def _signature(rows: Any, *others: Any, scale: float) -> Signature:
+    given, attended = (("item", "beams", "heads", axis, "size") for axis in ("rows", "group"))
     prompt = ("layers", "item", "heads", "prompt", "size")
     cache = ("layers", "item", "heads", "capacity", "beams", "size")
-    fresh = [("item", "beams", "heads", "size")] * (len(others) - 9)
     mask, ancestry = ("item", "prompt"), ("item", "beams", "capacity")
     bias = ("item", "heads", "group", "biased")
-    results = [rows, *[cache] * len(fresh)]
+    results = [attended, cache, cache] if _appends(rows, others[-1]) else [attended]
     return Signature(
-        [rows, prompt, prompt, mask, cache, cache, ancestry, (), (), bias, *fresh],
+        [given, prompt, prompt, mask, cache, cache, ancestry, (), (), bias],
         results,
-        [queries.dtype] * len(results),
+        [rows.dtype] * len(results),
         independent=["item", "heads"],
     )
 
 
 def _reference(
-    queries: jax.Array,
+    rows: jax.Array,
     prompt_keys: jax.Array,
     prompt_values: jax.Array,
     mask: jax.Array,
@@ -161,16 +169,21 @@ def _reference(
     length: jax.Array,
     layer: jax.Array,
     bias: jax.Array,
-    *fresh: jax.Array,
+    *,
     scale: float,
 ) -> Sequence[jax.Array]:
     layers, items, _, capacity, beams, _ = keys.shape
+    queries = rows[:, :, :, : bias.shape[2]]
+    fresh = (rows[:, :, :, -2], rows[:, :, :, -1]) if _appends(rows, bias) else ()
     valid = (layer >= 0) & (layer < layers) & (length >= bool(fresh)) & (length <= capacity)
     positions = jnp.arange(capacity)
 
     def append(cache: jax.Array, rows: jax.Array) -> jax.Array:
         zero = np.int32(0)
-        rows, start = rows.swapaxes(1, 2)[None, :, :, None], (layer, zero, zero, length - 1, zero, zero)
+        rows, start = (
+            rows.swapaxes(1, 2)[None, :, :, None],
+            (layer, zero, zero, length - 1, zero, zero),
+        )
         kept = lax.dynamic_slice(cache, start, rows.shape)
         return lax.dynamic_update_slice(cache, jnp.where(valid, rows, kept), start)
 
@@ -178,7 +191,9 @@ def _reference(
         keys, values = map(append, (keys, values), fresh)
         ancestry = jnp.where(positions == length - 1, jnp.arange(beams)[:, None], ancestry)
     slots = ancestry.swapaxes(1, 2)[:, None, :, :, None]
-    past_keys, past_values = (jnp.take_along_axis(x[layer], slots, 3, mode="clip") for x in (keys, values))
+    past_keys, past_values = (
+        jnp.take_along_axis(x[layer], slots, 3, mode="clip") for x in (keys, values)
+    )
 
     dot = functools.partial(jnp.einsum, preferred_element_type=bias.dtype, precision="highest")
     of_prompt = dot("ibhgs,ihps->ibhgp", queries, prompt_keys[layer])
@@ -192,7 +207,9 @@ def _reference(
     weights = jnp.where(visible, jax.nn.softmax(scores, where=visible), 0).astype(queries.dtype)
 
     on_prompt, on_past = jnp.split(weights, [mask.shape[1]], axis=-1)
-    attended = dot("ibhgp,ihps->ibhgs", on_prompt, jnp.where(mask[:, None, :, None], prompt_values[layer], 0))
+    attended = dot(
+        "ibhgp,ihps->ibhgs", on_prompt, jnp.where(mask[:, None, :, None], prompt_values[layer], 0)
+    )
     attended += dot("ibhgt,ihtbs->ibhgs", on_past, jnp.where(filled[:, None, None], past_values, 0))
     attended = jnp.where(valid, attended, jnp.nan).astype(queries.dtype)
     return (attended, keys, values) if fresh else (attended,)
@@ -203,7 +220,7 @@ def _positions(operands: Sequence[Any]) -> int:
 
 
 def _workspace(*operands: Any, scale: float) -> int:
-    items, beams, heads, group, size = operands[0].shape
+    (items, beams, heads, _, size), group = operands[0].shape, operands[-1].shape[2]
     return _native.cpu.attention_workspace(
         items * heads, beams, group, size, _positions(operands), operands[0].dtype.itemsize
     )

@@ -111,7 +111,9 @@ def _kv_cache(keys: Any, values: Any, mask: jax.Array | None, capacity: int) -> 
     _checks.shaped("values", values, keys.shape, "that of keys")
     if values.dtype != keys.dtype:
         raise TypeError(f"values must have the dtype of keys, {keys.dtype}, got {values.dtype}")
-    keys, values = (x.swapaxes(-2, -3) if x.ndim == 5 else x.swapaxes(1, 2)[None] for x in (keys, values))
+    keys, values = (
+        x.swapaxes(-2, -3) if x.ndim == 5 else x.swapaxes(1, 2)[None] for x in (keys, values)
+    )
     _, batch, _, length, _ = keys.shape
     _checks.indexable("the length of keys plus capacity", length + capacity)
     if mask is not None:
@@ -122,4 +124,4 @@ def _kv_cache(keys: Any, values: Any, mask: jax.Array | None, capacity: int) -> 
     empty = jnp.pad(keys[:, :, :, :0, None], [(0, 0)] * 3 + [(0, capacity), (0, 0), (0, 0)])
     ancestry = per_item(keys[0], np.int32(0), 1, capacity)
     mask = per_item(keys[0], np.True_, length) if mask is None else mask
-    return KVCache(keys, values, mask, empty, empty, ancestry, jnp.int32(0))
+    return KVCache(keys, values, mask, empty, empty, ancestry, jnp.zeros((), np.int32))

@@ -27,6 +27,8 @@ def _register() -> None:
         )
     if instruction_set := os.environ.get("JAXOPS_CPU_ISA"):
         cpu.use_instruction_set(instruction_set)
+    if cuda:
+        cuda.act_as_sm86(os.environ.get("JAXOPS_CUDA_PORTABLE") == "1")
     for target, handler in cpu.handlers().items():
         jax.ffi.register_ffi_target(target, handler, platform="cpu")
         jax.ffi.register_ffi_target_as_batch_partitionable(target)

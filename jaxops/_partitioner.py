@@ -42,7 +42,7 @@ def partitioned(
     )
 
     def partition(mesh: Any, operands: Sequence[Any], results: Any) -> Any:
-        placement = Placement(signature, operands, [x.sharding.spec for x in operands], split)
+        placement = Placement(signature, operands, [x.sharding for x in operands], split)
         ins, outs = (
             tuple(jax.NamedSharding(mesh, spec) for spec in specs)
             for specs in (placement.in_specs, placement.out_specs)
@@ -54,7 +54,9 @@ def partitioned(
     rule = SdyShardingRule(
         tuple(ArrayMapping(*axes) for axes in signature.operands),
         tuple(ArrayMapping(*axes) for axes in signature.results),
-        need_replication_factors=tuple(dict.fromkeys(a for axes in arrays for a in axes if a not in divisible)),
+        need_replication_factors=tuple(
+            dict.fromkeys(a for axes in arrays for a in axes if a not in divisible)
+        ),
     )
     function = custom_partitioning(lambda *operands: tuple(whole(*operands)))
     function.def_partition(partition, sharding_rule=rule)

@@ -179,7 +179,9 @@ class Op:
         whole = functools.partial(self._batched_reference, batch_rank=batch_rank, **params)
         signature = self._batched_signature(ctx.avals_in, batch_rank, params)
         split = self.split[0] if self.split else None
-        return _lower_function(_partitioner.partitioned(whole, on_shards, signature, split), ctx, operands)
+        return _lower_function(
+            _partitioner.partitioned(whole, on_shards, signature, split), ctx, operands
+        )
 
     def _lower_reference(self, ctx: Any, *operands: Any, **params: Any) -> Any:
         return _lower_function(functools.partial(self._batched_reference, **params), ctx, operands)
@@ -193,7 +195,11 @@ class Op:
     def _lower(self, cuda: bool, ctx: Any, *operands: Any, batch_rank: int, **params: Any) -> Any:
         items = _items(ctx.avals_in, batch_rank)
         partitioned = not _sharding.is_device_local(ctx.module_context.axis_context)
-        if partitioned and self.follows_partitioner and (meshed := _partitioner.context_with_mesh(ctx)):
+        if (
+            partitioned
+            and self.follows_partitioner
+            and (meshed := _partitioner.context_with_mesh(ctx))
+        ):
             return self._lower_on_shards(meshed, *operands, batch_rank=batch_rank, **params)
         empty = any(0 in aval.shape for aval in (*ctx.avals_in, *ctx.avals_out))
         # The workspace's size follows from an item's shape, so that cannot be symbolic.

@@ -1,5 +1,7 @@
 """Keeps an op's independent axes sharded, under each of JAX's three ways to shard."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,10 +32,10 @@ def vary_over(axes: frozenset[Any], values: Any) -> Any:
 
 def per_item(like: jax.Array, value: Any, *shape: int) -> jax.Array:
     """Broadcasts `value` to `[batch, *shape]`, sharded as the first axis of `like` is."""
-    sharding = jax.typeof(like).sharding
-    batch = sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
-    explicit = batch if sharding.mesh.explicit_axes else None
-    return jnp.broadcast_to(value, (like.shape[0], *shape), out_sharding=explicit)
+    sharding, full = jax.typeof(like).sharding, jnp.broadcast_to(value, (like.shape[0], *shape))
+    if not sharding.mesh.explicit_axes:
+        return full
+    return jax.reshard(full, sharding.update(spec=PartitionSpec(*sharding.spec[:1])))
 
 
 class Shards(NamedTuple):
@@ -48,7 +50,9 @@ class Shards(NamedTuple):
         try:
             return Shards(names, local_size * lax.axis_size(names))
         except NameError:
-            raise ValueError(f"{option} must name axes of an enclosing shard_map, got {names}") from None
+            raise ValueError(
+                f"{option} must name axes of an enclosing shard_map, got {names}"
+            ) from None
 
     def first_position(self, local_size: int) -> jax.Array:
         return lax.axis_index(self.names) * np.int32(local_size)
@@ -63,33 +67,58 @@ class Shards(NamedTuple):
     def fill_padding(self, x: jax.Array, value: Any) -> jax.Array:
         if not self.padding(x.shape[-1]):
             return x
-        return jnp.where(self.positions(x.shape[-1]) < self.size, x, value)
+        inside = self.positions(x.shape[-1]) < self.size
+        return jnp.where(inside, _bits(x), _bits(np.asarray(value, x.dtype))).view(x.dtype)
 
     def concatenate(self, x: jax.Array) -> jax.Array:
-        return lax.all_gather(x, self.names, axis=x.ndim - 1, tiled=True, to="invarying")
+        # Only `shard_map` tracks which values vary.
+        to = "invarying" if varying_axes(lax.axis_index(self.names)) else "varying"
+        gather = functools.partial(
+            lax.all_gather, axis_name=self.names, axis=x.ndim - 1, tiled=True, to=to
+        )
+        exactly: Any = jax.custom_jvp(lambda x: gather(_bits(x)).view(x.dtype))
+        exactly.defjvps(lambda tangent, *primals: gather(tangent))
+        return exactly(x) if jnp.issubdtype(x.dtype, jnp.floating) else gather(x)
+
+
+def _bits(x: Any) -> Any:
+    """XLA may convert floats that it only moves, and lose the sign of a NaN."""
+    return x.view(f"u{x.dtype.itemsize}")
 
 
 class Placement:
     """Which mesh axes divide an op's independent axes, and its `split` axis if it has one."""
 
     def __init__(
-        self, signature: Signature, operands: Sequence[Any], specs: Sequence[Any], split: str | None
+        self,
+        signature: Signature,
+        operands: Sequence[Any],
+        shardings: Sequence[Any],
+        split: str | None,
     ) -> None:
         # The first operand to shard an axis decides, and a mesh axis serves one axis only.
         placed: dict[str, tuple[Any, ...]] = {}
         self.mesh_axes: set[Any] = set()
-        for axes, spec in zip(signature.operands, specs, strict=True):
-            for axis, entry in zip(axes, spec, strict=False):
+        sizes = signature.sizes(operands)
+        for axes, sharding in zip(signature.operands, shardings, strict=True):
+            for axis, entry in zip(axes, sharding.spec, strict=False):
+                if entry is None or axis in placed or axis not in (*signature.independent, split):
+                    continue
                 names = entry if isinstance(entry, tuple) else (entry,)
-                free = axis not in placed and self.mesh_axes.isdisjoint(names)
-                if entry is not None and free and axis in (*signature.independent, split):
+                piece = -(-sizes[axis] // math.prod(sharding.mesh.shape[name] for name in names))
+                if (
+                    self.mesh_axes.isdisjoint(names)
+                    and piece % signature.granules.get(axis, 1) == 0
+                ):
                     placed[axis] = names
                     self.mesh_axes.update(names)
 
-        sizes = signature.sizes(operands)
         self.in_specs = tuple(
             PartitionSpec(
-                *(placed.get(a) if n == sizes[a] else None for a, n in zip(axes, x.shape, strict=True))
+                *(
+                    placed.get(a) if n == sizes[a] else None
+                    for a, n in zip(axes, x.shape, strict=True)
+                )
             )
             for axes, x in zip(signature.operands, operands, strict=True)
         )
@@ -116,8 +145,7 @@ def call_on_shards(
     if mesh is None:
         return local(*operands)
 
-    specs = [sharding.spec for sharding in shardings]
-    placement = Placement(signature, operands, specs, split[0] if split else None)
+    placement = Placement(signature, operands, shardings, split[0] if split else None)
     placed = [
         jax.reshard(x, jax.NamedSharding(mesh, in_spec))
         for x, in_spec in zip(operands, placement.in_specs, strict=True)
@@ -125,15 +153,28 @@ def call_on_shards(
     # Under a vmap of a sharded axis, the batching rule comes back here with that axis in view.
     if not placement.mesh_axes:
         return local(*placed)
+
+    # XLA crashes on an empty operand of a `shard_map`, so those are made again inside it.
+    def on_shards(*given: jax.Array | None) -> list[jax.Array]:
+        shards = [
+            jnp.zeros(jax.typeof(x).sharding.shard_shape(x.shape), x.dtype)
+            if shard is None
+            else shard
+            for x, shard in zip(placed, given, strict=True)
+        ]
+        return list(
+            split[1](placement.shards, *shards) if split and placement.shards else local(*shards)
+        )
+
     mapped = jax.shard_map(
-        (lambda *xs: list(split[1](placement.shards, *xs))) if split and placement.shards else local,
+        on_shards,
         mesh=mesh,
         in_specs=placement.in_specs,
         out_specs=placement.out_specs,
         # No names means every axis but those that an enclosing vmap has taken.
         axis_names=placement.mesh_axes if mesh.auto_axes else set(),
     )
-    return mapped(*placed)
+    return mapped(*(None if 0 in x.shape else x for x in placed))
 
 
 def is_device_local(axis_context: Any) -> bool:

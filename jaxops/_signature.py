@@ -24,6 +24,8 @@ class Signature:
     new_sizes: Mapping[str, int] = field(default_factory=dict)
     # Axes along which the op can be computed piece by piece. Every result has them.
     independent: Collection[str] = ()
+    # Where those pieces must be multiples of some size.
+    granules: Mapping[str, int] = field(default_factory=dict)
 
     def batched(self, batch_rank: int) -> "Signature":
         batch = axis_names("batch", batch_rank)

@@ -36,7 +36,9 @@ def top_k(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _top_k(x: jax.Array, k: int, axis: int, largest: bool, axis_name: Any) -> tuple[jax.Array, jax.Array]:
+def _top_k(
+    x: jax.Array, k: int, axis: int, largest: bool, axis_name: Any
+) -> tuple[jax.Array, jax.Array]:
     x = _checks.numbers("x", x)
     axis = _checks.axis_of("axis", axis, "x", x.shape)
     shards = None if axis_name is None else Shards.of("axis_name", axis_name, x.shape[axis])

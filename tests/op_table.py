@@ -61,7 +61,12 @@ def search_with_cache(prompt_keys, prompt):
     return jaxops.beam_search(step, cache, prompt, num_beams=3, max_new_tokens=5, eos_id=1)
 
 
-RULES = {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_new_tokens": 1, "suppress_tokens": [4]}
+RULES = {
+    "repetition_penalty": 1.3,
+    "no_repeat_ngram_size": 2,
+    "min_new_tokens": 1,
+    "suppress_tokens": [4],
+}
 TREE = jaxops.prefix_tree([[2, 3], [2, 5, 6], [0, 0, 2, 6], [3], [6, 5], [5, 0, 2]], eos_id=1)
 
 
@@ -192,7 +197,9 @@ SAMPLES = {
         lambda *args: search(*args, allowed=TREE, return_log_probs=True, **RULES)
     ),
     "beam_search, process": search_sample(
-        lambda *args: search(*args, allowed=TREE, process=lambda x, tokens, t: x * t + tokens[:, 1:2] / 9, **RULES)
+        lambda *args: search(
+            *args, allowed=TREE, process=lambda x, tokens, t: x * t + tokens[:, 1:2] / 9, **RULES
+        )
     ),
 }
 

@@ -126,7 +126,10 @@ def expanded_rows(rows, repeats, offsets, total):
 def attention(query, keys, values, visible, scale, bias=0.0):
     """`query` is [rows, heads, size], and `keys` are [rows, positions, kv_heads, size]."""
     group = query.shape[1] // keys.shape[2]
-    keys, values = (np.where(visible[:, :, None, None], x.astype(float), 0).repeat(group, 2) for x in (keys, values))
+    keys, values = (
+        np.where(visible[:, :, None, None], x.astype(float), 0).repeat(group, 2)
+        for x in (keys, values)
+    )
     scores = np.einsum("rhs,rphs->rhp", query.astype(float), keys) * scale + bias
     scores = np.where(visible[:, None], scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))

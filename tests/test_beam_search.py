@@ -31,7 +31,9 @@ def check_recorded(args, expect):
     np.testing.assert_array_equal(got.lengths, (expect["sequences"] != args["pad_id"]).sum(-1))
 
 
-PLAIN, CONSTRAINED = (recorded("transformers", op) for op in ("beam_search", "beam_search_constrained"))
+PLAIN, CONSTRAINED = (
+    recorded("transformers", op) for op in ("beam_search", "beam_search_constrained")
+)
 
 
 @pytest.mark.parametrize(("args", "expect"), PLAIN + CONSTRAINED)
@@ -140,8 +142,8 @@ def test_state_is_reordered_in_place(rng, beams, shape, dtype):
         x[..., : shape[-1] // 2] = 1
     parents = rng.integers(beams, size=(3, beams), dtype=np.int32)
     parents[0], parents[1] = np.arange(beams), rng.permutation(beams)
-    for got in Native(functools.partial(reorder, axis=1))(x, parents):
-        assert_same_bits(got, x[:, np.arange(3)[:, None], parents])
+    for got in Native(functools.partial(reorder, axis=1))(x.reshape(2, -1, *shape), parents):
+        assert_same_bits(got.reshape(x.shape), x[:, np.arange(3)[:, None], parents])
 
 
 def test_state_that_step_passes_through_is_not_reordered(table):

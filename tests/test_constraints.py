@@ -112,11 +112,22 @@ def test_enough_beams_score_a_small_set_exhaustively(rng, eos_id):
     table, _ = likely_tokens_first(rng, 3000)
     members = random_members(rng, 3000, 40, [1, 3] if eos_id else [4])
     tree = jaxops.prefix_tree(members, eos_id)
-    got = search(jnp.asarray(table), np.array([[5]]), num_beams=64, max_new_tokens=4, eos_id=eos_id, allowed=tree)
+    got = search(
+        jnp.asarray(table),
+        np.array([[5]]),
+        num_beams=64,
+        max_new_tokens=4,
+        eos_id=eos_id,
+        allowed=tree,
+    )
     after = functools.partial(log_probs_after, oracles.log_softmax(table.astype(float)), [5], {})
     members = [(*member, eos_id) for member in members] if eos_id else members
     scores = {x: np.mean([after(x[:t])[token] for t, token in enumerate(x)]) for x in members}
-    found = [tuple(row[:n].tolist()) for row, n in zip(got.sequences[0], got.lengths[0], strict=True) if n]
+    found = [
+        tuple(row[:n].tolist())
+        for row, n in zip(got.sequences[0], got.lengths[0], strict=True)
+        if n
+    ]
     assert found == sorted(members, key=scores.get, reverse=True)
     np.testing.assert_allclose(got.scores[0, : len(found)], [scores[x] for x in found], 1e-5)
 
@@ -152,13 +163,23 @@ def test_process_sees_constrained_log_probs_the_tokens_and_the_step(rng):
     assert tokens[0].tolist() == [-1, 4, 5, -1, -1] and t == 2
 
 
-RULES = {"repetition_penalty": 1.2, "no_repeat_ngram_size": 2, "min_new_tokens": 2, "suppress_tokens": [3]}
+RULES = {
+    "repetition_penalty": 1.2,
+    "no_repeat_ngram_size": 2,
+    "min_new_tokens": 2,
+    "suppress_tokens": [3],
+}
 SMALL = {"num_beams": 2, "max_new_tokens": 4, "eos_id": 1}
 
 
 def test_built_in_constraints_are_part_of_the_step_kernel():
-    lowered = jax.jit(functools.partial(search, **SMALL, **RULES)).lower(np.ones((CONTEXTS, 9)), np.array([[2]]))
-    assert "jaxops_constrained_step" in kernel_calls(lowered) and "exponential" not in lowered.as_text()
+    lowered = jax.jit(functools.partial(search, **SMALL, **RULES)).lower(
+        np.ones((CONTEXTS, 9)), np.array([[2]])
+    )
+    assert (
+        "jaxops_constrained_step" in kernel_calls(lowered)
+        and "exponential" not in lowered.as_text()
+    )
 
 
 @pytest.mark.parametrize("vocab", [9, 9001])
@@ -169,7 +190,9 @@ def test_nan_and_foreign_prompt_tokens_stay_in_their_own_item(rng, vocab):
         def step(tokens, poison):
             return jnp.asarray(table)[tokens % CONTEXTS].at[:, 3].add(poison), poison
 
-        return jaxops.beam_search(step, np.float32(poison), np.array(prompt), **SMALL, **RULES).scores
+        return jaxops.beam_search(
+            step, np.float32(poison), np.array(prompt), **SMALL, **RULES
+        ).scores
 
     got = scores([np.nan, 0], [[3, 2], [2**31 - 1, 2]])
     assert np.isnan(got[0]) and got[1] == scores([0], [[2]])[0]
@@ -181,15 +204,39 @@ def test_nan_and_foreign_prompt_tokens_stay_in_their_own_item(rng, vocab):
         ({"repetition_penalty": 0}, ValueError, "repetition_penalty must be above 0"),
         ({"no_repeat_ngram_size": -1}, ValueError, "no_repeat_ngram_size must be at least 0"),
         ({"min_new_tokens": 1.5}, TypeError, "min_new_tokens must be a static integer"),
-        ({"suppress_tokens": [9]}, ValueError, "suppress_tokens must be below the vocabulary size 9"),
+        (
+            {"suppress_tokens": [9]},
+            ValueError,
+            "suppress_tokens must be below the vocabulary size 9",
+        ),
         ({"process": 3}, TypeError, "process must be callable"),
-        ({"process": lambda x, tokens, t: x[0]}, ValueError, r"process must return floats of shape \(2, 9\)"),
+        (
+            {"process": lambda x, tokens, t: x[0]},
+            ValueError,
+            r"process must return floats of shape \(2, 9\)",
+        ),
         ({"allowed": [[2]]}, TypeError, "allowed must be a PrefixTree"),
         ({"allowed": jaxops.prefix_tree([[2]], 0)}, ValueError, "eos_id must be 0, as given"),
-        ({"allowed": jaxops.prefix_tree([[2] * 4], 1)}, ValueError, "max_new_tokens must be at least 5"),
-        ({"allowed": jaxops.prefix_tree([[2]]), "eos_id": None}, ValueError, "max_new_tokens must be 1"),
-        ({"allowed": jaxops.prefix_tree([[9]], 1)}, ValueError, "each token of allowed must be below"),
-        ({"vocab_axis_name": "model"}, ValueError, "vocab_axis_name must name axes of an enclosing"),
+        (
+            {"allowed": jaxops.prefix_tree([[2] * 4], 1)},
+            ValueError,
+            "max_new_tokens must be at least 5",
+        ),
+        (
+            {"allowed": jaxops.prefix_tree([[2]]), "eos_id": None},
+            ValueError,
+            "max_new_tokens must be 1",
+        ),
+        (
+            {"allowed": jaxops.prefix_tree([[9]], 1)},
+            ValueError,
+            "each token of allowed must be below",
+        ),
+        (
+            {"vocab_axis_name": "model"},
+            ValueError,
+            "vocab_axis_name must name axes of an enclosing",
+        ),
     ],
 )
 def test_errors(args, error, message):

@@ -37,7 +37,9 @@ def check_against_a_gathered_cache(shape, run=Native):
         return rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
 
     keys, values = draw(2, batch, prompt, kv_heads, size)
-    mask = (np.arange(prompt) >= rng.integers(prompt + 1, size=(batch, 1))) | (np.arange(batch) == 0)[:, None]
+    mask = (np.arange(prompt) >= rng.integers(prompt + 1, size=(batch, 1))) | (
+        np.arange(batch) == 0
+    )[:, None]
     mask &= rng.random(mask.shape) < 0.9
     keys[~mask] = values[~mask] = np.nan
     queries, fresh = draw(steps, rows, heads, size), draw(steps, 2, rows, kv_heads, size)
@@ -57,7 +59,10 @@ def check_against_a_gathered_cache(shape, run=Native):
     results = run(decode)(keys, values, mask, bias, queries, fresh, parents)
     keys, values, mask = (x.repeat(beams, 0) for x in (keys, values, mask))
     for t in range(steps):
-        keys, values = (np.concatenate([x, y[:, None]], 1) for x, y in zip((keys, values), fresh[t], strict=True))
+        keys, values = (
+            np.concatenate([x, y[:, None]], 1)
+            for x, y in zip((keys, values), fresh[t], strict=True)
+        )
         mask = np.pad(mask, [(0, 0), (0, 1)], constant_values=True)
         if t < 3 or t >= steps - 3:
             added = bias[..., : prompt + t + 1].astype(float).repeat(beams, 0) if biased else 0
@@ -71,7 +76,9 @@ def check_against_a_gathered_cache(shape, run=Native):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("size", [32, 64, 80, 128, 200, 256])
 def test_head_sizes(size, dtype):
-    check_against_a_gathered_cache(Shape(size=size, dtype=dtype, group=1 + size % 3, biased=size < 99))
+    check_against_a_gathered_cache(
+        Shape(size=size, dtype=dtype, group=1 + size % 3, biased=size < 99)
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,9 +122,13 @@ def test_the_reference(plain_jax):
 @pytest.mark.parametrize("seed", range(8))
 def test_random_shapes(seed):
     rng = np.random.default_rng(seed)
-    batch, beams, kv_heads, group, size, prompt, steps = rng.integers(1, [4, 12, 4, 7, 33, 200, 60]).tolist()
+    batch, beams, kv_heads, group, size, prompt, steps = rng.integers(
+        1, [4, 12, 4, 7, 33, 200, 60]
+    ).tolist()
     dtype = ["float32", "bfloat16", "float16"][seed % 3]
-    check_against_a_gathered_cache(Shape(batch, beams, kv_heads, group, 8 * size, prompt, steps, dtype, seed % 2))
+    check_against_a_gathered_cache(
+        Shape(batch, beams, kv_heads, group, 8 * size, prompt, steps, dtype, seed % 2)
+    )
 
 
 @pytest.fixture(params=["kernel", "reference"])
@@ -129,7 +140,10 @@ def either_way(request):
 @pytest.mark.parametrize("beams", [1, 5])
 def test_cross_attention_serves_any_beams_and_gives_zero_when_fully_masked(rng, beams, either_way):
     keys, values = rng.standard_normal((2, 3, 1500, 2, 64), np.float32)
-    query, mask = rng.standard_normal((3 * beams, 2, 64), np.float32), np.arange(1500) < [[1500], [0], [7]]
+    query, mask = (
+        rng.standard_normal((3 * beams, 2, 64), np.float32),
+        np.arange(1500) < [[1500], [0], [7]],
+    )
     got, _ = jaxops.decode_attention(query, jaxops.kv_cache(keys, values, mask=mask), scale=0.1)
     want = oracles.attention(query, *(x.repeat(beams, 0) for x in (keys, values, mask)), 0.1)
     np.testing.assert_allclose(got, want, 0, TOLERANCE["float32"])
@@ -152,7 +166,9 @@ def test_past_the_capacity_nothing_is_written_and_the_result_is_nan(either_way):
 
 @pytest.mark.parametrize("layer", [-1, 1, 2, 2**31 - 1])
 def test_a_traced_layer_out_of_range_or_out_of_turn_gives_nan(layer, either_way):
-    attend = jax.jit(lambda cache, layer: jaxops.decode_attention(ROWS, cache, ROWS, ROWS, layer=layer))
+    attend = jax.jit(
+        lambda cache, layer: jaxops.decode_attention(ROWS, cache, ROWS, ROWS, layer=layer)
+    )
     attended, after = attend(small_cache(2, capacity=2), layer)
     assert np.isnan(attended).all() and not after.keys.any()
 
@@ -194,7 +210,9 @@ def transformer(weights, attend):
             attended, cache = attend(query, cache, key, value, layer=layer)
             return (jnp.tanh(x + attended.reshape(x.shape)), cache), None
 
-        (x, cache), _ = lax.scan(block, (embedding[tokens], cache), (jnp.arange(LAYERS), projections))
+        (x, cache), _ = lax.scan(
+            block, (embedding[tokens], cache), (jnp.arange(LAYERS), projections)
+        )
         return x @ embedding.T / 4, cache
 
     return step
@@ -203,7 +221,10 @@ def transformer(weights, attend):
 def attend_to_own_cache(query, cache, key, value, layer):
     filled, keys, values = cache
     filled += layer == 0
-    keys, values = keys.at[layer, :, filled - 1].set(key), values.at[layer, :, filled - 1].set(value)
+    keys, values = (
+        keys.at[layer, :, filled - 1].set(key),
+        values.at[layer, :, filled - 1].set(value),
+    )
     mask = jnp.arange(keys.shape[2]) < filled
     attended = jax.nn.dot_product_attention(query[:, None], keys[layer], values[layer], mask=mask)
     return attended[:, 0], (filled, keys, values)
@@ -230,13 +251,18 @@ def search(weights, prompt, own_cache, beams=4):
 @pytest.fixture
 def inputs(rng):
     width = HEADS * SIZE
-    weights = rng.standard_normal((VOCAB, width)), rng.standard_normal((LAYERS, 3, width, width)) / 3
+    weights = (
+        rng.standard_normal((VOCAB, width)),
+        rng.standard_normal((LAYERS, 3, width, width)) / 3,
+    )
     return jax.device_put((weights, rng.integers(VOCAB, size=(3, 4))))
 
 
 @pytest.mark.parametrize("beams", [1, 4])
 def test_a_search_over_scanned_layers_agrees_with_a_gathered_cache(inputs, beams):
-    got, want = (jax.jit(search, static_argnums=(2, 3))(*inputs, own, beams) for own in (False, True))
+    got, want = (
+        jax.jit(search, static_argnums=(2, 3))(*inputs, own, beams) for own in (False, True)
+    )
     np.testing.assert_array_equal(got.sequences, want.sequences)
     np.testing.assert_allclose(got.scores, want.scores, 1e-4)
 
@@ -245,7 +271,9 @@ def test_a_search_over_scanned_layers_agrees_with_a_gathered_cache(inputs, beams
 def test_the_compiled_loop_never_copies_the_cache(inputs, own_cache):
     text = jax.jit(search, static_argnums=2).lower(*inputs, own_cache).compile().as_text()
     loops = text[: text.index("\nENTRY")]
-    copied = [np.prod(json.loads(shape)) for shape in re.findall(r"f32(\[[\d,]+\])\S* copy\(", loops)]
+    copied = [
+        np.prod(json.loads(shape)) for shape in re.findall(r"f32(\[[\d,]+\])\S* copy\(", loops)
+    ]
     assert "jaxops_reorder" in loops if own_cache else "jaxops_cache_append_attention" in loops
     assert max(copied, default=0) < LAYERS * 3 * 4 * STEPS * HEADS * SIZE
 
@@ -257,9 +285,13 @@ def test_a_search_refuses_a_cache_that_would_overflow():
         return attended[:, 0], {"cache": cache}
 
     options = {"num_beams": 2, "max_new_tokens": 4}
-    with pytest.raises(ValueError, match=r"state\['cache'\] must have a capacity of at least.* 4, got 3"):
+    with pytest.raises(
+        ValueError, match=r"state\['cache'\] must have a capacity of at least.* 4, got 3"
+    ):
         jaxops.beam_search(step, {"cache": small_cache(capacity=3)}, [[1], [1]], **options)
-    with pytest.raises(ValueError, match=r"state\['cache'\] must be a cache of the prompt's batch size 1"):
+    with pytest.raises(
+        ValueError, match=r"state\['cache'\] must be a cache of the prompt's batch size 1"
+    ):
         jaxops.beam_search(step, {"cache": small_cache(capacity=4)}, [[1]], **options)
 
 
@@ -284,7 +316,13 @@ def test_differentiating_is_refused():
     ],
 )
 def test_errors_of_attention(args, error, message):
-    good = {"query": ROWS, "cache": small_cache(2, capacity=1), "key": ROWS, "value": ROWS, "layer": 0}
+    good = {
+        "query": ROWS,
+        "cache": small_cache(2, capacity=1),
+        "key": ROWS,
+        "value": ROWS,
+        "layer": 0,
+    }
     with pytest.raises(error, match=message):
         jaxops.decode_attention(**good | args)
 
@@ -295,7 +333,11 @@ def test_errors_of_attention(args, error, message):
         ({"keys": ROWS}, ValueError, "keys must have shape"),
         ({"keys": []}, ValueError, "keys must hold one or more layers of one shape"),
         ({"values": ROWS}, ValueError, "values must have shape"),
-        ({"values": ROWS[None].astype(np.float16)}, TypeError, "values must have the dtype of keys"),
+        (
+            {"values": ROWS[None].astype(np.float16)},
+            TypeError,
+            "values must have the dtype of keys",
+        ),
         ({"mask": np.ones((1, 3), bool)}, ValueError, r"mask must have shape \(1, 2\)"),
         ({"capacity": -1}, ValueError, "capacity must be at least 0"),
     ],

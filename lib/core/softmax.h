@@ -42,8 +42,8 @@ struct Softmax {
   // Kernels for the last axis say so, and skip a division.
   template <class Float, bool kLastAxis = false>
   JAXOPS_INLINE SoftmaxRowInfo<Float> row(int64_t index) const {
-    SoftmaxRowInfo<Float> row{kLastAxis ? index * n : first_of_row(index), static_cast<int32_t>(n), nullptr,
-                              negate ? Float{-1} : Float{1}};
+    SoftmaxRowInfo<Float> row{kLastAxis ? index * n : first_of_row(index), static_cast<int32_t>(n),
+                              nullptr, negate ? Float{-1} : Float{1}};
     if (length.data) row.length = smaller(larger(*length.row<int32_t>(index), 0), row.length);
     if (where.data) row.where = where.row<bool>(index);
     if (temperature.data) row.scale /= *temperature.row<Float>(index);

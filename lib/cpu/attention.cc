@@ -25,15 +25,12 @@ class HeadAttention {
     item_ = item, head_ = head, first_beam_ = first_beam;
     const AttentionHead at = p_.locate(item / p_.items, item, head);
     const int64_t rows = int64_t{end_beam - first_beam} * p_.group;
-    const auto query_row = [&](int64_t row) {
-      return p_.query_row(item, first_beam + row / p_.group, head, row % p_.group);
-    };
     queries_.assign(rows * padded_size_, 0);
     sums_.assign(rows * padded_size_, at.valid ? 0 : NAN);
     totals_.assign(rows, {-kInfinity<Float>, 0});
     for (int64_t row = 0; row < rows; ++row) {
-      kernels_.widen_row(typed(p_.queries) + query_row(row), p_.size,
-                         &queries_[row * padded_size_]);
+      const int64_t query = p_.given_row(item, first_beam + row / p_.group, head, row % p_.group);
+      kernels_.widen_row(typed(p_.given) + query, p_.size, &queries_[row * padded_size_]);
     }
     if (at.valid) {
       attend_to_prompt(at, end_beam);
@@ -43,7 +40,8 @@ class HeadAttention {
       Float* sums = &sums_[row * padded_size_];
       const Float total = totals_[row].sum, factor = total == 0 ? 0 : 1 / total;
       for (int32_t i = 0; i < p_.size; ++i) sums[i] *= factor;
-      kernels_.narrow_row(sums, p_.size, static_cast<T*>(p_.out) + query_row(row));
+      const int64_t out = p_.out_row(item, first_beam + row / p_.group, head, row % p_.group);
+      kernels_.narrow_row(sums, p_.size, static_cast<T*>(p_.out) + out);
     }
   }
 
@@ -55,7 +53,8 @@ class HeadAttention {
     for (int32_t position = 0; position < p_.prompt;) {
       for (chunk_.count = 0; position < p_.prompt && chunk_.count < kAttentionChunk; ++position) {
         const int64_t row = at.prompt + int64_t{position} * p_.size;
-        if (mask[position]) add(typed(p_.prompt_keys) + row, typed(p_.prompt_values) + row, position);
+        if (mask[position])
+          add(typed(p_.prompt_keys) + row, typed(p_.prompt_values) + row, position);
       }
       attend(first_beam_, end_beam);
     }
@@ -67,12 +66,13 @@ class HeadAttention {
       for (int32_t beam = first_beam_; beam < end_beam; ++beam) {
         chunk_.count = 0;
         for (int32_t t = first; t < end; ++t) {
-          const bool fresh = p_.fresh_keys && t == at.length - 1;
+          const bool fresh = p_.appends && t == at.length - 1;
           const int64_t row = p_.cache_row(at, t, fresh ? beam : p_.slot(item_, beam, t));
           T *key = static_cast<T*>(p_.keys) + row, *value = static_cast<T*>(p_.values) + row;
           if (fresh) {
-            std::copy_n(typed(p_.fresh_keys) + p_.fresh_row(at, beam), p_.size, key);
-            std::copy_n(typed(p_.fresh_values) + p_.fresh_row(at, beam), p_.size, value);
+            const T* given = typed(p_.given) + p_.given_row(item_, beam, head_, p_.group);
+            std::copy_n(given, p_.size, key);
+            std::copy_n(given + p_.size, p_.size, value);
           }
           add(key, value, p_.prompt + t);
         }
@@ -105,7 +105,8 @@ class HeadAttention {
       for (int32_t member = 0; member < p_.group; ++member) {
         Float scores[kAttentionChunk] = {};
         if (p_.bias) {
-          const Float* bias = static_cast<const Float*>(p_.bias) + p_.bias_row(item_, head_, member);
+          const Float* bias =
+              static_cast<const Float*>(p_.bias) + p_.bias_row(item_, head_, member);
           for (int64_t k = 0; k < chunk_.count; ++k) scores[k] = bias[positions_[k]];
         }
         const int64_t row = int64_t{beam - first_beam_} * p_.group + member;
@@ -137,8 +138,7 @@ void run(const Attention& p, const Threads& threads) {
   if (heads * p.beams * p.group * p.size == 0) return;
   const double positions = p.prompt + std::clamp(p.length[0], 0, p.capacity);
   const double head_cost = p.beams * p.group * (50 + positions * (2 + 0.12 * p.size));
-  const int64_t beams_each =
-      ceil_div(p.beams, ceil_div(threads.worth(heads * head_cost), heads));
+  const int64_t beams_each = ceil_div(p.beams, ceil_div(threads.worth(heads * head_cost), heads));
   const int64_t parts = ceil_div(p.beams, beams_each);
   visit_float(p.type, [&]<class T>(T) {
     threads.for_ranges(heads * parts, head_cost / parts, [&](int64_t begin, int64_t end) {

@@ -13,7 +13,9 @@ constexpr int kCandidates = 4;
 
 // As many as one multiprocessor has registers for.
 template <int kSize>
-constexpr int kMaxWarps = kSize <= 64 ? 16 : kSize <= 128 ? 12 : 8;
+constexpr int kMaxWarps = kSize <= 64    ? 16
+                          : kSize <= 128 ? 12
+                                         : 8;
 
 struct AttentionShape {
   Divisor<uint32_t> splits, tiles, member_tiles, heads, items, tile_members;
@@ -89,7 +91,7 @@ __device__ __forceinline__ void for_each_result(const Attention& p, const Attent
     const QueryTile::Row row = tile.row(p, shape, index);
     if (!row.exists || column >= p.size) continue;
     visit(index, column,
-          static_cast<T*>(p.out) + p.query_row(tile.item, row.beam, tile.head, row.member) + column);
+          static_cast<T*>(p.out) + p.out_row(tile.item, row.beam, tile.head, row.member) + column);
   }
 }
 
@@ -170,14 +172,14 @@ class EntryLister {
     }
     const int32_t t = (index - prompt_end_) >> shape_.beams_log2;
     if (__all_sync(kAllLanes, t >= at.length)) return {};
-    const bool fresh = p_.fresh_keys && t == at.length - 1;
+    const bool fresh = p_.appends && t == at.length - 1;
     const uint32_t slot = !has_beam_ ? ~0u : fresh ? tile_.first_beam + beam_ : fetched;
     uint32_t beams = 1u << beam_;
 #pragma unroll 1
     for (int other = 1; other < 1 << shape_.beams_log2; ++other)
       beams |= uint32_t{__shfl_xor_sync(kAllLanes, slot, other) == slot} << (beam_ ^ other);
     const bool lists = has_beam_ && t < at.length && (beams & ((1u << beam_) - 1)) == 0;
-    return {fresh ? address(p_.fresh_keys, p_.fresh_row(at, slot))
+    return {fresh ? address(p_.given, p_.given_row(tile_.item, slot, tile_.head, p_.group))
                   : address(p_.keys, p_.cache_row(at, t, slot)),
             p_.prompt + t, static_cast<uint16_t>(lists ? beams : 0), fresh ? kFresh : kCache};
   }
@@ -200,10 +202,10 @@ __device__ __forceinline__ void append(const Attention& p, const AttentionShape&
     const int beam = tile.first_beam + i / (2 * kVectors), column = i % kVectors * Vector<T>::kSize;
     if (beam >= p.beams || column >= p.size) continue;
     const bool is_value = i / kVectors % 2;
-    const T* fresh = static_cast<const T*>(is_value ? p.fresh_values : p.fresh_keys);
+    const int64_t fresh = p.given_row(tile.item, beam, tile.head, p.group + is_value);
     T* cache = static_cast<T*>(is_value ? p.values : p.keys);
     store_aligned(cache + p.cache_row(at, at.length - 1, beam) + column,
-                  load_aligned(fresh + p.fresh_row(at, beam) + column));
+                  load_aligned(static_cast<const T*>(p.given) + fresh + column));
   }
 }
 
@@ -227,8 +229,8 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   for (int i = threadIdx.x; i < kQueryRows * kVectors; i += blockDim.x) {
     const QueryTile::Row row = tile.row(p, shape, i / kVectors);
     const bool exists = row.exists && i % kVectors < head_vectors;
-    const int64_t first = p.query_row(tile.item, row.beam, tile.head, row.member);
-    const T* from = static_cast<const T*>(p.queries);
+    const int64_t first = p.given_row(tile.item, row.beam, tile.head, row.member);
+    const T* from = static_cast<const T*>(p.given);
     start_copy(queries + i / kVectors * Warp::kQueryStride + i % kVectors,
                exists ? from + first + i % kVectors * Vector<T>::kSize : from,
                exists ? kVectorBytes : 0);
@@ -261,7 +263,7 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
                        shape.scale);
     }
   }
-  if (p.fresh_keys && at.valid && split == 0 && tile.first_member == 0)
+  if (p.appends && at.valid && split == 0 && tile.first_member == 0)
     append<T, kVectors>(p, shape, tile, at);
   __syncthreads();
   if (warp < busy_warps) attention.store(partials + warp * shape.rows * kStride, shape.rows);
@@ -280,14 +282,16 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     merge_splits(const __grid_constant__ Attention p,
                  const __grid_constant__ AttentionShape shape) {
   const int splits = shape.splits.value, stride = p.size + kPartialExtra;
   const float* partials = shape.partials + int64_t{blockIdx.x} * splits * shape.rows * stride;
-  for_each_result<T>(p, shape, QueryTile(shape, blockIdx.x), p.size, [&](int row, int column, T* out) {
-    Partial::merged(partials + row * stride, p.size, column, splits, shape.rows * stride).finish(out);
-  });
+  for_each_result<T>(
+      p, shape, QueryTile(shape, blockIdx.x), p.size, [&](int row, int column, T* out) {
+        Partial::merged(partials + row * stride, p.size, column, splits, shape.rows * stride)
+            .finish(out);
+      });
 }
 
 template <class T, int kSize>
@@ -325,20 +329,19 @@ cudaError_t launch(const Attention& p, Workspace workspace, cudaStream_t stream)
       workspace.bytes < plan.workspace_bytes(available)) {
     return cudaErrorInvalidValue;
   }
-  const AttentionShape shape{
-      .splits = Divisor<uint32_t>(plan.splits(available)),
-      .tiles = Divisor<uint32_t>(plan.tiles),
-      .member_tiles = Divisor<uint32_t>(plan.member_tiles),
-      .heads = Divisor<uint32_t>(p.heads),
-      .items = Divisor<uint32_t>(p.items),
-      .tile_members = Divisor<uint32_t>(plan.tile_members),
-      .tile_beams = static_cast<int>(plan.tile_beams),
-      .beams_log2 = ceil_log2(plan.tile_beams),
-      .rows = static_cast<int>(plan.rows()),
-      .scale = static_cast<float>(p.scale),
-      .to_value = {distance(p.prompt_keys, p.prompt_values), distance(p.keys, p.values),
-                   distance(p.fresh_keys, p.fresh_values)},
-      .partials = reinterpret_cast<float*>(workspace.data)};
+  const AttentionShape shape{.splits = Divisor<uint32_t>(plan.splits(available)),
+                             .tiles = Divisor<uint32_t>(plan.tiles),
+                             .member_tiles = Divisor<uint32_t>(plan.member_tiles),
+                             .heads = Divisor<uint32_t>(p.heads),
+                             .items = Divisor<uint32_t>(p.items),
+                             .tile_members = Divisor<uint32_t>(plan.tile_members),
+                             .tile_beams = static_cast<int>(plan.tile_beams),
+                             .beams_log2 = ceil_log2(plan.tile_beams),
+                             .rows = static_cast<int>(plan.rows()),
+                             .scale = static_cast<float>(p.scale),
+                             .to_value = {distance(p.prompt_keys, p.prompt_values),
+                                          distance(p.keys, p.values), p.size * byte_width(p.type)},
+                             .partials = reinterpret_cast<float*>(workspace.data)};
   return visit_narrow_float(p.type, [&]<class T>(T) {
     const auto sized = p.size <= 64    ? launch_sized<T, 64>
                        : p.size <= 128 ? launch_sized<T, 128>

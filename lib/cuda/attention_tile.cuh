@@ -91,7 +91,8 @@ class WarpAttention {
       value_rows[e] = entry.key + to_value[entry.source];
       beams[e] = index < count ? entry.beams : 0;
 #pragma unroll
-      for (int r = 0; r < 2; ++r) bias[r][e] = rows.bias[r] ? __ldg(rows.bias[r] + entry.position) : 0;
+      for (int r = 0; r < 2; ++r)
+        bias[r][e] = rows.bias[r] ? __ldg(rows.bias[r] + entry.position) : 0;
     }
     if constexpr (kLoadsValuesEarly) load_values();
 
@@ -185,7 +186,8 @@ class WarpAttention {
 #pragma unroll
     for (int v = 0; v < kVectors / 8; ++v) {
 #pragma unroll
-      for (int i = 0; i < kPerVector; ++i) sums_[v][i][2 * r] *= decay, sums_[v][i][2 * r + 1] *= decay;
+      for (int i = 0; i < kPerVector; ++i)
+        sums_[v][i][2 * r] *= decay, sums_[v][i][2 * r + 1] *= decay;
     }
   }
 

@@ -5,6 +5,7 @@
 
 #include "core/divisor.h"
 #include "cuda/intrinsics.cuh"
+#include "cuda/launch.h"
 #include "cuda/plans.h"
 
 #define JAXOPS_TRY(call) \
@@ -27,6 +28,7 @@ inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessor
 
 // Leaves room for a kernel's static shared memory.
 inline int max_dynamic_shared_bytes() {
+  if (acts_as_sm86) return kPortableSharedBytes;
   return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - 12 * 1024;
 }
 

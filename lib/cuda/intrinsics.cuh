@@ -78,11 +78,12 @@ __device__ __forceinline__ uint32_t max_pairs(uint32_t a, uint32_t b) {
 template <class T>
 __device__ __forceinline__ void tensor_multiply_add(float (&sum)[4], const uint32_t (&a)[4],
                                                     uint32_t b0, uint32_t b1) {
-#define JAXOPS_MMA(shape, type)                                           \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32"      \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])            \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define JAXOPS_MMA(shape, type)                                                   \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type            \
+               ".f32"                                                             \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, BFloat16>) {
     JAXOPS_MMA("m16n8k16", "bf16");
   } else if constexpr (std::is_same_v<T, Float16>) {

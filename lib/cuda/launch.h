@@ -3,9 +3,15 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
+
 #include "core/problems.h"
 
 namespace jaxops::cuda {
+
+// Makes any GPU take the paths of the smallest supported one: no clusters, and little shared
+// memory.
+inline std::atomic<bool> acts_as_sm86 = false;
 
 // `workspace` must have the size that cuda/plans.h gives for each item.
 cudaError_t launch(const TopK& problem, Workspace workspace, cudaStream_t stream);

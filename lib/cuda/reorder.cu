@@ -47,9 +47,8 @@ __global__ void __launch_bounds__(kThreads)
     }
   };
   Unit own[kUnitsPerThread] = {};
-  for_each_unit([&](int u, uint32_t beam, uint32_t column) {
-    own[u] = rows[beam * row_units + column];
-  });
+  for_each_unit(
+      [&](int u, uint32_t beam, uint32_t column) { own[u] = rows[beam * row_units + column]; });
 #pragma unroll
   for (int u = 0; u < kUnitsPerThread; ++u) staged[u * kThreads + threadIdx.x] = own[u];
   __syncthreads();

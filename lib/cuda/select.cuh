@@ -29,7 +29,8 @@ cudaError_t select(const Ranking& ranking, int64_t items, SelectPlan plan, bool 
                    Workspace workspace, cudaStream_t stream, Amend amend = {}) {
   if (!plan.countable() || workspace.bytes < items * plan.item_bytes())
     return cudaErrorInvalidValue;
-  JAXOPS_TRY(build_pyramids(ranking, plan, items * plan.rows, normalizes, workspace.data, stream, amend));
+  JAXOPS_TRY(
+      build_pyramids(ranking, plan, items * plan.rows, normalizes, workspace.data, stream, amend));
 
   // Buckets are gathered from a key for each thread, which the buffers must have room for.
   int threads = walk_threads(plan, items);

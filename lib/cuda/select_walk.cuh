@@ -173,8 +173,8 @@ class Walk {
     if (level_ == 0) {
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        values_[b] = ranking_.value_at(first_row_ + row(b), smaller(at_[b].position, level.count - 1),
-                                       load(b, Element{}));
+        values_[b] = ranking_.value_at(
+            first_row_ + row(b), smaller(at_[b].position, level.count - 1), load(b, Element{}));
       }
     } else {
 #pragma unroll

@@ -16,7 +16,7 @@ int floor_pow2_log2(int64_t n) { return ceil_log2(std::max<int64_t>(n, 1) + 1) -
 bool has_clusters(Kernel kernel) {
   cudaFuncAttributes attributes{};
   cudaFuncGetAttributes(&attributes, kernel);
-  return attributes.ptxVersion >= 90;
+  return attributes.ptxVersion >= 90 && !acts_as_sm86;
 }
 
 struct Split {

@@ -17,6 +17,7 @@ struct CudaBackend {
 
 PYBIND11_MODULE(_cuda, module) {
   module.def("handlers", handlers<CudaBackend>);
+  module.def("act_as_sm86", [](bool on) { cuda::acts_as_sm86 = on; });
   module.attr("ARCHITECTURES") = JAXOPS_CUDA_ARCHITECTURES;
   module.attr("RUNTIME_VERSION") = CUDART_VERSION;
 }

@@ -22,6 +22,7 @@ ConstrainedStep parse_constrained_step(const Call& call);
 BeamAdvance parse_beam_advance(const Call& call);
 BeamDecode parse_beam_decode(const Call& call);
 Attention parse_attention(const Call& call);
+Attention parse_append_attention(const Call& call);
 Reorder parse_reorder(const Call& call);
 Gather parse_gather(const Call& call);
 ScatterAdd parse_scatter_add(const Call& call);
@@ -42,7 +43,7 @@ inline constexpr std::tuple kOps{
     Op<BeamAdvance>{"jaxops_beam_search_advance", 8, parse_beam_advance},
     Op<BeamDecode>{"jaxops_beam_search_decode", 1, parse_beam_decode},
     Op<Attention>{"jaxops_cache_attention", 1, parse_attention},
-    Op<Attention>{"jaxops_cache_append_attention", 3, parse_attention},
+    Op<Attention>{"jaxops_cache_append_attention", 3, parse_append_attention},
     Op<Reorder>{"jaxops_reorder", 1, parse_reorder},
     Op<Gather>{"jaxops_gather", 1, parse_gather},
     Op<ScatterAdd>{"jaxops_scatter_add", 1, parse_scatter_add},
