@@ -3,7 +3,6 @@
 import argparse
 import re
 import statistics
-from pathlib import Path
 from typing import Any
 
 from bench import activations, bert, movement, report, runner, search, selection, timing
@@ -44,7 +43,7 @@ def main() -> None:
     parser.add_argument(
         "--no-peers", action="store_true", help="check answers, but time jaxops only"
     )
-    parser.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
+    report.add_json_option(parser)
     args = parser.parse_args()
 
     gpu = timing.on_gpu()

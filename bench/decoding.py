@@ -8,7 +8,6 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -115,7 +114,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.decoding", description=__doc__)
     parser.add_argument("names", nargs="?", default="", help="a regular expression for case names")
-    parser.add_argument("--json", type=Path, help="write the JSON here instead of printing it")
+    report.add_json_option(parser)
     args = parser.parse_args()
     works = [work for work in WORKLOADS if re.search(args.names, name_of(work))]
     dtype = jnp.bfloat16 if timing.on_gpu() else np.float32
@@ -127,17 +126,11 @@ def main() -> None:
             {name: pool.submit(compile_form, work, form, dtype) for name, form in FORMS.items()}
             for work in works
         ]
-    columns = [*FORMS, "transformers"]
-    print(report.row(f"milliseconds a token on {report.device()}", columns, 13))
-    results = []
-    for work, job in zip(works, jobs, strict=True):
-        result = measure(
-            work, {name: each.result() for name, each in job.items()}, dtype, with_torch
-        )
-        cells = (f"{result['milliseconds'].get(name, np.nan):.3f}" for name in columns)
-        print(report.row(result["case"], cells, 13), flush=True)
-        results.append(result)
-    report.publish(results, args.json)
+    results = (
+        measure(work, {name: each.result() for name, each in job.items()}, dtype, with_torch)
+        for work, job in zip(works, jobs, strict=True)
+    )
+    report.publish(report.print_milliseconds(results, [*FORMS, "transformers"]), args.json)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops import _checks, _prefix_tree, _sharding
+from jaxops import _checks, _prefix_tree
 from jaxops._beam_advance import NO_TOKEN
 from jaxops._beam_state import expand_to_beams
 from jaxops._beam_step import BeamStep, log_probabilities, step_op
@@ -16,7 +16,6 @@ from jaxops._constrained_step import Rules, constrain, constrained_op
 from jaxops._prefix_tree import PrefixTree
 from jaxops._reorder import reorder
 from jaxops._sharding import Shards, per_item
-from jaxops._signature import Signature
 
 
 class Constraints(NamedTuple):
@@ -70,11 +69,11 @@ class Chooser:
             tokens = jnp.pad(
                 _checks.saturate(self.prompt, np.int32), widths, constant_values=NO_TOKEN
             )
-        nodes = np.where(np.arange(beams) == 0, _prefix_tree.ROOT, _prefix_tree.DEAD).astype(
-            np.int32
-        )
         (tokens,) = expand_to_beams([tokens], [0], beams)
-        return Trail(tokens, self.tree and per_item(self.prompt, nodes, beams).ravel())
+        if not self.tree:
+            return Trail(tokens, None)
+        nodes = np.where(np.arange(beams) == 0, _prefix_tree.ROOT, _prefix_tree.DEAD)
+        return Trail(tokens, per_item(self.prompt, nodes.astype(np.int32), beams).ravel())
 
     def candidates(
         self,
@@ -112,17 +111,6 @@ class Chooser:
             tokens = reorder(tokens, running.parent_idx)
             tokens = lax.dynamic_update_index_in_dim(tokens, running.ids.ravel(), column, 1)
         if self.tree and nodes is not None:
-            most, beams = self.tree.most_children, ("rows",)
-            operands = (
-                reorder(nodes, running.parent_idx),
-                running.ids.ravel(),
-                self.tree.first_child,
-                self.tree.tokens,
-            )
-            signature = Signature(
-                [beams, beams, ("bounds",), ("nodes",)], [beams], [np.int32], {}, beams
-            )
-            (nodes,) = _sharding.call_on_shards(
-                lambda *local: [_prefix_tree.descend(*local, most=most)], signature, operands
-            )
+            nodes = reorder(nodes, running.parent_idx)
+            nodes = _prefix_tree.descend(self.tree, nodes, running.ids.ravel())
         return Trail(tokens, nodes)

@@ -65,7 +65,7 @@ def beam_search(
         suppress_tokens: Never generated.
         process: `process(log_probs, tokens_so_far, t)` returns new `log_probs`, which are
             `[batch * beams, vocab]`, after the other constraints. `tokens_so_far` is
-            `[batch * beams, length + max_new_tokens]`, with -1 for those to come. `t` counts from 1.
+            `[batch * beams, length + max_new_tokens]`, with -1 for those to come. `t` starts at 1.
         allowed: From `prefix_tree`. Only its sequences are generated.
         return_log_probs: Whether the result has each token's log-probability as a fourth field.
         vocab_axis_name: Inside `shard_map`, the mesh axes that divide the logits' vocabulary.

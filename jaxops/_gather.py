@@ -42,7 +42,7 @@ def _gather(x: jax.Array, indices: jax.Array, axis: int | None) -> jax.Array:
 
 def gather_per_item(x: jax.Array, indices: jax.Array, *, batch_rank: int, axis: int) -> jax.Array:
     """`gather` for operands with the same leading batch axes. `axis` counts from after them."""
-    params = {"batch_rank": batch_rank, "axis": axis, "fill_zero": False}
+    params: dict[str, Any] = {"batch_rank": batch_rank, "axis": axis, "fill_zero": False}
     return _movement.on_key_data(lambda data: gather_op(data, indices, **params)[0], x)
 
 

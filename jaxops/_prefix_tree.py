@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import _checks
+from jaxops import _checks, _sharding
+from jaxops._signature import Signature
 
 # The node of a beam that has left the tree. It has no children.
 DEAD, ROOT = 0, 1
@@ -102,12 +103,19 @@ def children(nodes: jax.Array, first_child: jax.Array) -> tuple[jax.Array, jax.A
     return first_child[nodes], first_child[nodes + 1]
 
 
-def descend(
-    nodes: jax.Array, chosen: jax.Array, first_child: jax.Array, tokens: jax.Array, most: int
-) -> jax.Array:
+def descend(tree: PrefixTree, nodes: jax.Array, chosen: jax.Array) -> jax.Array:
     """The child of each node that its chosen token leads to, by bisection."""
-    child, end = children(nodes, first_child)
-    for bit in reversed(range((most - 1).bit_length())):
-        probe = child + np.int32(1 << bit)
-        child = jnp.where((probe < end) & (tokens[probe] <= chosen), probe, child)
-    return jnp.where((child < end) & (tokens[child] == chosen), child, np.int32(DEAD))
+
+    def bisect(
+        nodes: jax.Array, chosen: jax.Array, first_child: jax.Array, tokens: jax.Array
+    ) -> list[jax.Array]:
+        child, end = children(nodes, first_child)
+        for bit in reversed(range((tree.most_children - 1).bit_length())):
+            probe = child + np.int32(1 << bit)
+            child = jnp.where((probe < end) & (tokens[probe] <= chosen), probe, child)
+        return [jnp.where((child < end) & (tokens[child] == chosen), child, np.int32(DEAD))]
+
+    rows = ("rows",)
+    signature = Signature([rows, rows, ("bounds",), ("nodes",)], [rows], [np.int32], {}, rows)
+    operands = nodes, chosen, tree.first_child, tree.tokens
+    return _sharding.call_on_shards(bisect, signature, operands)[0]

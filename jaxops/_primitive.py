@@ -65,7 +65,7 @@ class Op:
     ) -> Sequence[jax.Array]:
         """`shards` says that the split axis is divided over manual mesh axes."""
         bind = functools.partial(self.primitive.bind, batch_rank=batch_rank, **params)
-        across = functools.partial(self._across_shards, batch_rank=batch_rank, **params)
+        across: Function = functools.partial(self._across_shards, batch_rank=batch_rank, **params)
         if shards:
             return across(shards, *operands)
         signature = self._batched_signature(operands, batch_rank, params)

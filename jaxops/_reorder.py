@@ -16,7 +16,7 @@ def reorder(x: jax.Array, parents: jax.Array, axis: int = 0) -> jax.Array:
     if x.size == 0 or parents.shape[1] == 1:
         return x
     # XLA would copy an array that is reshaped on its way to an op that overwrites it.
-    params = {"axis": axis, "beams": parents.shape[1]}
+    params: dict[str, Any] = {"axis": axis, "beams": parents.shape[1]}
     return _movement.on_key_data(lambda data: reorder_op(data, parents.ravel(), **params)[0], x)
 
 

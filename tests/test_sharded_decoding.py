@@ -19,7 +19,7 @@ KINDS = ["auto", "explicit", "manual"]
 UNEVEN = [*((kind, 1000) for kind in KINDS), ("auto", 1001), ("auto", 5)]
 
 
-def run_on_mesh(kind, function, args, specs, out_spec=P("data"), axis_option=None):
+def run_on_mesh(kind, function, args, specs, axis_option=None):
     """Returns the results, the most elements in any collective, and the compiled program."""
     types = (AxisType.Explicit if kind == "explicit" else AxisType.Auto,) * 2
     mesh = jax.make_mesh((2, 4), ("data", "model"), types, devices=jax.devices("cpu"))
@@ -39,7 +39,7 @@ def run_on_mesh(kind, function, args, specs, out_spec=P("data"), axis_option=Non
     program = constrained if kind == "auto" else function
     if kind == "manual":
         local = functools.partial(function, **{axis_option: "model"} if axis_option else {})
-        program = jax.shard_map(local, mesh=mesh, in_specs=tuple(specs), out_specs=out_spec)
+        program = jax.shard_map(local, mesh=mesh, in_specs=tuple(specs), out_specs=P("data"))
     args = list(map(place, map(np.asarray, args), specs))
     with jax.set_mesh(mesh):
         compiled = jax.jit(program).lower(*args).compile()
