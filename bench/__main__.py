@@ -5,7 +5,7 @@ import re
 import statistics
 from typing import Any
 
-from bench import activations, bert, movement, report, runner, search, selection, timing
+from bench import activations, bert, movement, report, runner, search, selection, sweep, timing
 
 FAMILIES = selection, activations, movement
 SUITES = {
@@ -16,6 +16,8 @@ SUITES = {
     "softmax-sweep": activations.row_lengths,
     "bert": bert.cases,
     "search": search.cases,
+    "sweep": sweep.cases,
+    "growth": sweep.growth,
 }
 COLUMNS = "jaxops", "stock", "best JAX", "torch", "floor", "speed-up", "target"
 

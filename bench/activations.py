@@ -22,14 +22,19 @@ def _tolerance(dtype: DTypeLike) -> float:
 
 
 def softmax(
-    shape: Sequence[int], dtype: DTypeLike = F32, target: float | None = None, axis: int = -1
+    shape: Sequence[int],
+    dtype: DTypeLike = F32,
+    target: float | None = None,
+    axis: int = -1,
+    name: str = "softmax",
 ) -> Case:
+    stock = jax.nn.log_softmax if name == "log_softmax" else jax.nn.softmax
     return Case(
-        label("softmax", shape, dtype, "" if axis == -1 else f"axis={axis}"),
+        label(name, shape, dtype, "" if axis == -1 else f"axis={axis}"),
         lambda rng: [normal(rng, shape, dtype)],
-        ours=lambda x: jaxops.softmax(x, axis),
-        stock=lambda x: jax.nn.softmax(x, axis),
-        torch=lambda x: x.softmax(axis),
+        ours=lambda x: getattr(jaxops, name)(x, axis),
+        stock=lambda x: stock(-x if name == "softmin" else x, axis),
+        torch=(lambda x: x.softmax(axis)) if name == "softmax" else None,
         floor_bytes=2 * math.prod(shape) * np.dtype(dtype).itemsize,
         tolerance=_tolerance(dtype),
         target=target,
@@ -59,17 +64,25 @@ def masked_softmax(
     )
 
 
-def gelu(shape: Sequence[int], dtype: DTypeLike = F32, target: float | None = None) -> Case:
-    def torch_gelu(x: Any) -> Any:
+def gelu(
+    shape: Sequence[int],
+    dtype: DTypeLike = F32,
+    target: float | None = None,
+    approximate: bool = False,
+    has_bias: bool = False,
+) -> Case:
+    def torch_gelu(x: Any, *bias: Any) -> Any:
         import torch
 
-        return torch.nn.functional.gelu(x)
+        form = "tanh" if approximate else "none"
+        return torch.nn.functional.gelu(sum(bias, x), approximate=form)
 
     return dataclasses.replace(
         softmax(shape, dtype, target),
-        name=label("gelu", shape, dtype),
-        ours=jaxops.gelu,
-        stock=lambda x: jax.nn.gelu(x, approximate=False),
+        name=label("gelu", shape, dtype, "tanh" * approximate, "bias" * has_bias),
+        make_args=lambda rng: [normal(rng, s, dtype) for s in [shape, shape[-1:]][: 1 + has_bias]],
+        ours=lambda x, bias=None: jaxops.gelu(x, approximate, bias=bias),
+        stock=lambda x, *bias: jax.nn.gelu(sum(bias, x), approximate),
         torch=torch_gelu,
     )
 

@@ -1,5 +1,6 @@
 """What a benchmark case declares."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -29,6 +30,10 @@ class Case:
     tolerance: float = 0.0
     # Microseconds on an H100, or the speed-up over the best peer on a CPU.
     target: float | None = None
+    jitted: bool = True
+
+    def eager(self) -> "Case":
+        return replace(self._transformed("eager", lambda function: function), jitted=False)
 
     def vmapped(self, count: int = 3) -> "Case":
         def make_args(rng: np.random.Generator) -> list[np.ndarray]:
@@ -48,9 +53,35 @@ class Case:
             return jax.grad(loss)
 
         return replace(
-            self._transformed("grad", gradient),
+            self._transformed("loss gradient", gradient),
             answer=lambda result: result,
             tolerance=max(10 * self.tolerance, 1e-5),
+            floor_bytes=2 * self.floor_bytes,
+        )
+
+    def with_gradient(self) -> "Case":
+        """The answer, and a given cotangent pulled back to the first argument."""
+
+        def answer(function: Function, *args: Any) -> jax.Array:
+            return jax.tree.leaves(self.answer(function(*args)))[0]
+
+        def make_args(rng: np.random.Generator) -> list[np.ndarray]:
+            args = self.make_args(rng)
+            out = jax.eval_shape(functools.partial(answer, self.stock), *args)
+            return [normal(rng, out.shape, out.dtype), *args]
+
+        def both_passes(function: Function) -> Function:
+            def run(cotangent: jax.Array, x: jax.Array, *rest: jax.Array) -> Any:
+                y, pull_back = jax.vjp(lambda x: answer(function, x, *rest), x)
+                return y, *pull_back(cotangent)
+
+            return run
+
+        # XLA adds 16-bit gradients in 16 bits, so only the forward answers can be compared.
+        return replace(
+            self._transformed("grad", both_passes),
+            make_args=make_args,
+            answer=lambda result: result[0],
             floor_bytes=2 * self.floor_bytes,
         )
 

@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import os
 import re
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -51,15 +50,6 @@ def compile_form(work: Workload, form: Callable[..., jax.Array], dtype: Any) -> 
     return jax.jit(functools.partial(form, work)).lower(input_shapes(work, dtype)).compile()
 
 
-def seconds(call: timing.Call, runs: int = 2) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(call())
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(runs))
-
-
 @functools.cache
 def _transformers_gpt2() -> Any:
     import torch
@@ -81,7 +71,7 @@ def transformers_seconds(work: Workload) -> float:
         torch.cuda.synchronize()
 
     generate(2)
-    return seconds(functools.partial(generate, work.steps), runs=1)
+    return timing.best_seconds(functools.partial(generate, work.steps), runs=1)
 
 
 def measure(
@@ -95,7 +85,8 @@ def measure(
     for name, score in scores.items():
         np.testing.assert_allclose(score, scores["jaxops"], rtol=0.1, err_msg=name)
     times = {
-        name: seconds(functools.partial(program, inputs)) for name, program in programs.items()
+        name: timing.best_seconds(functools.partial(program, inputs), 2)
+        for name, program in programs.items()
     }
     if with_torch and work.model == GPT2:
         times["transformers"] = transformers_seconds(work)

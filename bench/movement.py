@@ -16,17 +16,29 @@ from bench.case import Case, Function, label, normal
 F32, BF16 = np.float32, jnp.bfloat16
 
 
-def gather(rows: int, width: int, dtype: DTypeLike = F32, target: float | None = None) -> Case:
-    def torch_gather(x: Any, indices: Any) -> Any:
-        return x.index_select(0, indices)
+def gather(
+    rows: int,
+    width: int,
+    dtype: DTypeLike = F32,
+    target: float | None = None,
+    *,
+    table: int | None = None,
+    axis: int = 0,
+) -> Case:
+    """Permutes the rows, or picks that many from a `table` of some other length."""
+    shape = (width, table or rows) if axis else (table or rows, width)
+
+    def make_args(rng: np.random.Generator) -> list[np.ndarray]:
+        picks = rng.integers(table, size=rows) if table else rng.permutation(rows)
+        return [normal(rng, shape, dtype), picks.astype(np.int32)]
 
     return Case(
-        label("gather", (rows, width), dtype),
-        lambda rng: [normal(rng, (rows, width), dtype), rng.permutation(rows).astype(np.int32)],
-        ours=jaxops.gather,
-        stock=lambda x, indices: jnp.take(x, indices, axis=0),
-        expert={"clipped": lambda x, indices: x[indices]},
-        torch=torch_gather,
+        label("gather", shape, dtype, f"{rows} along axis {axis}" if table else ""),
+        make_args,
+        ours=lambda x, indices: jaxops.gather(x, indices, axis),
+        stock=lambda x, indices: jnp.take(x, indices, axis),
+        expert={"clipped": lambda x, indices: jnp.take(x, indices, axis, mode="clip")},
+        torch=lambda x, indices: x.index_select(axis, indices),
         floor_bytes=rows * (2 * width * np.dtype(dtype).itemsize + 4),
         target=target,
     )
@@ -51,6 +63,7 @@ def sequence_expand(
     width: int,
     target: float | None = None,
     *,
+    dtype: DTypeLike = F32,
     ragged: bool = False,
     skewed: bool = False,
 ) -> Case:
@@ -81,15 +94,32 @@ def sequence_expand(
 
     read = int(lengths[repeats > 0].sum()) if skewed else int(offsets[-1])
     return Case(
-        label("sequence_expand", (rows, width), F32, "ragged" * ragged, "skewed" * skewed),
-        lambda rng: [normal(rng, (int(offsets[-1]), width), F32), *counts],
+        label("sequence_expand", (rows, width), dtype, "ragged" * ragged, "skewed" * skewed),
+        lambda rng: [normal(rng, (int(offsets[-1]), width), dtype), *counts],
         ours=lambda x, *counts: jaxops.sequence_expand(x, *counts, total_rows=total),
         stock=stock,
         torch=None
         if ragged
         else lambda x, repeats: x.repeat_interleave(repeats, 0, output_size=total),
-        floor_bytes=4 * ((read + total) * width + count * len(counts)),
+        floor_bytes=(read + total) * width * np.dtype(dtype).itemsize + 4 * count * len(counts),
         target=target,
+    )
+
+
+def expanded_offsets(count: int) -> Case:
+    repeats, lengths = np.random.default_rng(1).integers(0, 9, (2, count), np.int32)
+    total = int(repeats.sum())
+
+    def stock(repeats: jax.Array, offsets: jax.Array) -> jax.Array:
+        lengths = jnp.repeat(jnp.diff(offsets), repeats, total_repeat_length=total)
+        return jnp.cumulative_sum(lengths, include_initial=True)
+
+    return Case(
+        label("expanded_offsets", [count], np.int32),
+        lambda rng: [repeats, np.pad(np.cumsum(lengths, dtype=np.int32), (1, 0))],
+        ours=functools.partial(jaxops.expanded_offsets, total_sequences=total),
+        stock=stock,
+        floor_bytes=4 * (2 * count + total),
     )
 
 

@@ -8,6 +8,7 @@ import collections
 import functools
 import importlib
 import json
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ import numpy as np
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from safetensors.flax import load_file
 
 import jaxops
 from bench import report, timing
@@ -35,19 +35,19 @@ COLUMNS = "jaxops", "of it matmul", "transformers", "CTranslate2"
 
 def with_jaxops(kind: str, ids: np.ndarray) -> timing.Call:
     config = json.loads(Path(hf_hub_download(MODELS[kind], "config.json")).read_text())
-    start = importlib.import_module(f"examples.{kind}").start
+    model = importlib.import_module(kind)
 
     @jax.jit
     def search(weights: Any, ids: jax.Array) -> jax.Array:
         limits: dict[str, Any] = {"min_new_tokens": STEPS, "max_new_tokens": STEPS}
         return jaxops.beam_search(
-            *start(config, weights, ids, STEPS),
+            *model.start(config, weights, ids, STEPS),
             num_beams=BEAMS,
             eos_id=config["eos_token_id"],
             **limits,
         ).sequences[:, 0]
 
-    weights = load_file(hf_hub_download(MODELS[kind], "model.safetensors"))
+    weights = model.load(hf_hub_download(MODELS[kind], "model.safetensors"))
     return functools.partial(search, weights, ids)
 
 
@@ -101,9 +101,10 @@ def measure(kind: str, batch: int) -> dict[str, Any]:
         "transformers": with_transformers(kind, ids),
         "CTranslate2": with_ctranslate2(kind, ids, tokenizer),
     }
-    for name, call in calls.items():
-        np.testing.assert_array_equal(call(), calls["jaxops"](), err_msg=name)
-    times = {name: us / 1e3 / STEPS for name, us in timing.compare(calls).items()}
+    tokens = {name: np.asarray(call()) for name, call in calls.items()}
+    for name, found in tokens.items():
+        np.testing.assert_array_equal(found, tokens["jaxops"], err_msg=name)
+    times = {name: 1e3 * timing.best_seconds(call, 3) / STEPS for name, call in calls.items()}
     times["of it matmul"] = times["jaxops"] * matmul_share(calls["jaxops"])
     return {"case": f"{MODELS[kind]}, batch {batch}, {BEAMS} beams", "milliseconds": times}
 
@@ -112,6 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.pretrained", description=__doc__)
     report.add_json_option(parser)
     args = parser.parse_args()
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
     jax.config.update("jax_platforms", "cpu")
     results = (measure(kind, batch) for kind in MODELS for batch in BATCHES)
     report.publish(report.print_milliseconds(results, COLUMNS), args.json)

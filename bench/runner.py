@@ -30,10 +30,11 @@ def _prepare(case: Case, with_peers: bool) -> tuple[Any, dict[str, timing.Call]]
     args = jax.device_put(host_args)
     forms = {"jaxops": case.ours, "stock": case.stock, **(case.expert if with_peers else {})}
     calls: dict[str, timing.Call] = {
-        name: functools.partial(jax.jit(form).lower(*args).compile(), *args)
+        name: functools.partial(jax.jit(form) if case.jitted else form, *args)
         for name, form in forms.items()
     }
-    got, want = (jax.tree.leaves(case.answer(calls[name]())) for name in ("jaxops", "stock"))
+    results = {name: call() for name, call in calls.items()}
+    got, want = (jax.tree.leaves(case.answer(results[name])) for name in ("jaxops", "stock"))
     for ours, theirs in zip(got, want, strict=True):
         ours, theirs = np.asarray(ours), np.asarray(theirs)
         if case.tolerance or ours.tobytes() != theirs.tobytes():
@@ -49,7 +50,7 @@ def _measure(
         del calls["stock"]
     elif case.torch and (call := _torch_call(case.torch, args)):
         calls["torch"] = call
-    times = timing.compare(calls)
+    times = timing.compare(calls, on_device=case.jitted)
     ours = times.pop("jaxops")
     return {
         "case": case.name,

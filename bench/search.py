@@ -1,7 +1,8 @@
-"""Whole searches over a model that costs almost nothing, so that only the search is timed."""
+"""A search's parts, timed without a model: the loop, its constraints and its attention."""
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 
 import jaxops
+from bench import decoders
 from bench.case import Case, Function, label, normal
 
 CONTEXTS = 509
@@ -126,6 +128,26 @@ def restricted(batch: int, beams: int, vocab: int, members: int, depth: int = 4)
         ),
         # No way of masking can be faster than leaving the mask out.
         expert={"unmasked": lambda table, prompt, *arrays: case.stock(table, prompt)},
+    )
+
+
+def attention(
+    batch: int, beams: int, heads: int, kv_heads: int, length: int, size: int, dtype: Any
+) -> Case:
+    """Over keys that an item's beams share, which stock JAX too reads only once."""
+    shapes = (batch * beams, heads, size), *[(batch, kv_heads, length, size)] * 2
+
+    def cached(query: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+        cache = jaxops.kv_cache(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+        return jaxops.decode_attention(query, cache)[0]
+
+    return Case(
+        label("decode_attention", shapes[0], dtype, f"over {batch}x{kv_heads}x{length}"),
+        lambda rng: [normal(rng, shape, dtype) / np.array(4, dtype) for shape in shapes],
+        ours=cached,
+        stock=lambda query, *pair: decoders.attention(query, (pair[0], pair[1], True)),
+        floor_bytes=2 * math.prod(shapes[1]) * np.dtype(dtype).itemsize,
+        tolerance=5e-3 if dtype == np.float32 else 4e-2,
     )
 
 

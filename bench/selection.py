@@ -113,10 +113,10 @@ def step(
 def decode(time: int, batch: int, beams: int, target: float | None = None) -> Case:
     shape = time, batch, beams
 
-    def scan_back(ids: jax.Array, parents: jax.Array) -> jax.Array:
-        def back(beam: jax.Array, row: Any) -> Any:
-            return tuple(jnp.take_along_axis(x, beam, 1) for x in row)
+    def back(beam: jax.Array, row: Any) -> Any:
+        return tuple(jnp.take_along_axis(x, beam, 1) for x in row)
 
+    def scan_back(ids: jax.Array, parents: jax.Array) -> jax.Array:
         last = jnp.broadcast_to(jnp.arange(beams), shape[1:])
         return lax.scan(back, last, (parents, ids), reverse=True)[1]
 

@@ -16,22 +16,33 @@ def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def compare(calls: Mapping[str, Call]) -> dict[str, float]:
-    """Microseconds for each call. On a CPU they take turns, and each keeps its best round."""
-    if on_gpu():
+def compare(calls: Mapping[str, Call], on_device: bool = True) -> dict[str, float]:
+    """Microseconds for each call. For wall time they take turns, and each keeps its best round."""
+    if on_gpu() and on_device:
         return {name: sum(us for _, us in kernel_times(call)) for name, call in calls.items()}
     rounds = [{name: wall_microseconds(call) for name, call in calls.items()} for _ in range(3)]
     return {name: min(times[name] for times in rounds) for name in calls}
 
 
-def wall_microseconds(call: Call, seconds: float = 0.1) -> float:
-    # Lets the last contender's threads stop spinning.
-    time.sleep(0.02)
+def _seconds(call: Call) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def best_seconds(call: Call, runs: int) -> float:
+    """For calls that are too long to repeat many times."""
+    return min(_seconds(call) for _ in range(runs))
+
+
+def wall_microseconds(call: Call) -> float:
+    if not on_gpu():
+        # Lets the last contender's threads stop spinning.
+        time.sleep(0.02)
     times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds:
-        start = time.perf_counter()
-        jax.block_until_ready(call())
-        times.append(time.perf_counter() - start)
+    end = time.perf_counter() + (0.01 if on_gpu() else 0.1)
+    while len(times) < 3 or time.perf_counter() < end:
+        times.append(_seconds(call))
     return statistics.median(times[len(times) // 4 :]) * 1e6
 
 

@@ -13,7 +13,6 @@ import gpt2
 import jax
 import t5
 from huggingface_hub import hf_hub_download
-from safetensors.flax import load_file
 from tokenizers import Tokenizer
 
 import jaxops
@@ -58,7 +57,7 @@ def generate(name: str, prompts: list[str], options: dict[str, Any]) -> list[dic
         raise ValueError(f"--model must be a T5 or a GPT-2, got a {config.get('model_type')}")
     model = MODELS[config["model_type"]]
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-    weights = load_file(hf_hub_download(name, "model.safetensors"))
+    weights = model.load(hf_hub_download(name, "model.safetensors"))
     if options["eos_id"] is None:
         options = options | {"eos_id": config["eos_token_id"]}
 

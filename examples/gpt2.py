@@ -4,15 +4,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from layers import Weights, product
+from safetensors.flax import load_file
 
 import jaxops
 
-Weights = dict[str, jax.Array]
+
+def load(path: str) -> Weights:
+    """The checkpoint holds the blocks' matrices as `[inputs, outputs]`."""
+    weights = {name.removeprefix("transformer."): x for name, x in load_file(path).items()}
+    return {name: x.T if ".c_" in name else x for name, x in weights.items()}
 
 
 def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: int) -> Any:
     """Reads `ids`, left-padded with -1. Returns the step, state and prompt for `beam_search`."""
-    weights = {name.removeprefix("transformer."): value for name, value in weights.items()}
     width, heads, layers = ids.shape[1], config["n_head"], range(config["n_layer"])
     if (needed := width - 1 + new_tokens) > config["n_positions"]:
         raise ValueError(
@@ -20,7 +25,7 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
         )
 
     def linear(name: str, x: jax.Array) -> jax.Array:
-        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+        return product(weights[f"{name}.weight"], x) + weights[f"{name}.bias"]
 
     def norm(name: str, x: jax.Array) -> jax.Array:
         x = jax.nn.standardize(x, epsilon=config["layer_norm_epsilon"])
@@ -45,7 +50,7 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
             query, key, value = project(layer, x)
             attended, cache = jaxops.decode_attention(query, cache, key, value, layer=layer)
             x = finish(layer, x, attended)
-        return norm("ln_f", x) @ weights["wte.weight"].T, (positions + 1, cache)
+        return product(weights["wte.weight"], norm("ln_f", x)), (positions + 1, cache)
 
     # The cache starts with all of the prompt but its last token.
     real = ids[:, :-1] >= 0

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from layers import Weights, product
+from safetensors.flax import load_file
 
 import jaxops
 
-Weights = dict[str, jax.Array]
+load = load_file
 
 
 def distance_buckets(distance: np.ndarray, buckets: int, far: int = 128) -> np.ndarray:
@@ -28,7 +30,7 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
     buckets, embedding = config["relative_attention_num_buckets"], weights["shared.weight"]
 
     def linear(name: str, x: jax.Array) -> jax.Array:
-        return x @ weights[f"{name}.weight"].T
+        return product(weights[f"{name}.weight"], x)
 
     def norm(name: str, x: jax.Array) -> jax.Array:
         square = jnp.mean(x * x, axis=-1, keepdims=True)
@@ -84,7 +86,7 @@ def start(config: dict[str, Any], weights: Weights, ids: jax.Array, new_tokens: 
             x += merge(f"{name}.1.EncDecAttention", attended)
             x += feed_forward(f"{name}.2", x)
         x = norm("decoder.final_layer_norm", x) * config["d_model"] ** -0.5
-        return x @ embedding.T, (position + 1, cache)
+        return product(embedding, x), (position + 1, cache)
 
     nothing = jnp.zeros((len(names), batch, 0, heads, head_size))
     state = jnp.int32(0), jaxops.kv_cache(nothing, nothing, capacity=new_tokens)

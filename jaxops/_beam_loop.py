@@ -152,17 +152,17 @@ def _repeat(advance: Any, carry: Any, options: Options) -> Sequence[Any]:
     if not options.eos_ids or options.constraints.min_new_tokens >= options.max_steps:
         return lax.fori_loop(np.int32(1), np.int32(options.max_steps + 1), advance, carry)
 
-    def is_open(carry: Any) -> jax.Array:
-        return jnp.any(carry[0].record.open)
+    def is_open(t: jax.Array, carry: Any) -> jax.Array:
+        # For one item, `any` alone would be the flag's own buffer, and XLA would copy it twice.
+        return jnp.any(carry[0].record.open) & (t <= options.max_steps)
 
     def body(loop: Any) -> Any:
         _, t, carry = loop
         carry = advance(t, carry)
-        return is_open(carry), t + 1, carry
+        return is_open(t + 1, carry), t + 1, carry
 
-    return lax.while_loop(
-        lambda loop: loop[0], body, (is_open(carry), jnp.ones((), np.int32), carry)
-    )[2]
+    first = jnp.ones((), np.int32)
+    return lax.while_loop(lambda loop: loop[0], body, (is_open(first, carry), first, carry))[2]
 
 
 def _result(beams: _Beams, options: Options) -> BeamSearchResult | BeamSearchResultWithLogProbs:

@@ -44,9 +44,9 @@ struct Attention {
     return {index * prompt * size, index * capacity * beams * size, valid ? filled : 0, valid};
   }
 
-  JAXOPS_INLINE int32_t slot(int64_t item, int32_t beam, int32_t position) const {
-    const uint32_t given = ancestry[(item * beams + beam) * capacity + position];
-    return smaller<uint32_t>(given, beams - 1);
+  // Where a beam finds each position. Readers clamp them.
+  JAXOPS_INLINE const int32_t* slots(int64_t item, int32_t beam) const {
+    return ancestry + (item * beams + beam) * capacity;
   }
 
   JAXOPS_INLINE int64_t cache_row(const AttentionHead& at, int32_t position, int32_t slot) const {

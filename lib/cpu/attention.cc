@@ -67,7 +67,8 @@ class HeadAttention {
         chunk_.count = 0;
         for (int32_t t = first; t < end; ++t) {
           const bool fresh = p_.appends && t == at.length - 1;
-          const int64_t row = p_.cache_row(at, t, fresh ? beam : p_.slot(item_, beam, t));
+          const int32_t slot = smaller<uint32_t>(p_.slots(item_, beam)[t], p_.beams - 1);
+          const int64_t row = p_.cache_row(at, t, fresh ? beam : slot);
           T *key = static_cast<T*>(p_.keys) + row, *value = static_cast<T*>(p_.values) + row;
           if (fresh) {
             const T* given = typed(p_.given) + p_.given_row(item_, beam, head_, p_.group);

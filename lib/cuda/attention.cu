@@ -6,8 +6,6 @@
 namespace jaxops::cuda {
 namespace {
 
-enum Source : uint16_t { kPrompt, kCache, kFresh };
-
 // Candidates that a thread examines for each list.
 constexpr int kCandidates = 4;
 
@@ -21,7 +19,6 @@ struct AttentionShape {
   Divisor<uint32_t> splits, tiles, member_tiles, heads, items, tile_members;
   int tile_beams, beams_log2, rows;
   float scale;
-  int64_t to_value[3];
   float* partials;  // of the splits
 };
 
@@ -108,7 +105,9 @@ class EntryLister {
         split_(split),
         prompt_end_(round_up(p.prompt, kWarpSize)),
         beam_(lane_id() & ((1 << shape.beams_log2) - 1)),
-        has_beam_(beam_ < shape.tile_beams && tile.first_beam + beam_ < p.beams) {}
+        has_beam_(beam_ < shape.tile_beams && tile.first_beam + beam_ < p.beams),
+        mask_(reinterpret_cast<const uint8_t*>(p.prompt_mask) + int64_t{tile.item} * p.prompt),
+        slots_(p.slots(tile.item, tile.first_beam + beam_)) {}
 
   __device__ bool has_round(int round, const AttentionHead& at) const {
     const uint32_t first = round * kCandidates * blockDim.x * shape_.splits.value;
@@ -122,9 +121,9 @@ class EntryLister {
       const uint32_t index = candidate(round, c), t = (index - prompt_end_) >> shape_.beams_log2;
       fetched_[c] = 0;
       if (index < p_.prompt) {
-        fetched_[c] = p_.prompt_mask[int64_t{tile_.item} * p_.prompt + index];
+        fetched_[c] = mask_[index];
       } else if (index >= prompt_end_ && t < p_.capacity && has_beam_) {
-        fetched_[c] = p_.slot(tile_.item, tile_.first_beam + beam_, t);
+        fetched_[c] = slots_[t];
       }
     }
   }
@@ -163,25 +162,17 @@ class EntryLister {
   // It has no beams if it is masked, or if a lower beam lists it.
   __device__ __forceinline__ Entry entry(uint32_t index, uint32_t fetched,
                                          const AttentionHead& at) const {
-    const auto address = [](const void* rows, int64_t offset) {
-      return reinterpret_cast<const char*>(static_cast<const T*>(rows) + offset);
-    };
-    if (index < prompt_end_) {
-      return {address(p_.prompt_keys, at.prompt + int64_t{index} * p_.size),
-              static_cast<int32_t>(index), static_cast<uint16_t>(fetched ? ~0u : 0), kPrompt};
-    }
+    if (index < prompt_end_) return {index, kPrompt, fetched ? ~0u : 0, int32_t(index)};
     const int32_t t = (index - prompt_end_) >> shape_.beams_log2;
     if (__all_sync(kAllLanes, t >= at.length)) return {};
-    const bool fresh = p_.appends && t == at.length - 1;
-    const uint32_t slot = !has_beam_ ? ~0u : fresh ? tile_.first_beam + beam_ : fetched;
-    uint32_t beams = 1u << beam_;
-#pragma unroll 1
-    for (int other = 1; other < 1 << shape_.beams_log2; ++other)
-      beams |= uint32_t{__shfl_xor_sync(kAllLanes, slot, other) == slot} << (beam_ ^ other);
-    const bool lists = has_beam_ && t < at.length && (beams & ((1u << beam_) - 1)) == 0;
-    return {fresh ? address(p_.given, p_.given_row(tile_.item, slot, tile_.head, p_.group))
-                  : address(p_.keys, p_.cache_row(at, t, slot)),
-            p_.prompt + t, static_cast<uint16_t>(lists ? beams : 0), fresh ? kFresh : kCache};
+    const bool fresh = p_.appends && t == at.length - 1, exists = has_beam_ && t < at.length;
+    const uint32_t slot =
+        fresh ? tile_.first_beam + beam_ : smaller<uint32_t>(fetched, p_.beams - 1);
+    const uint32_t row = uint32_t(t) * p_.beams + slot;
+    const uint32_t alike = __match_any_sync(kAllLanes, exists ? row : ~0u);
+    return {fresh ? slot * p_.heads * p_.given_rows() : row, fresh ? kFresh : kCache,
+            exists && count_lower_lanes(alike) == 0 ? alike >> (lane_id() - beam_) : 0,
+            p_.prompt + t};
   }
 
   const Attention& p_;
@@ -190,6 +181,8 @@ class EntryLister {
   const uint32_t split_, prompt_end_;
   const int beam_;
   const bool has_beam_;
+  const uint8_t* mask_;
+  const int32_t* slots_;
   uint32_t fetched_[kCandidates];
 };
 
@@ -215,15 +208,16 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   using Warp = WarpAttention<T, kSize>;
   constexpr int kVectors = kSize / Vector<T>::kSize, kStride = kSize + kPartialExtra;
   __shared__ uint32_t counts[kCandidates * kMaxWarps<kSize>];
-  __shared__ int64_t to_value[3];
-  // The queries and the list, and afterwards the warps' partial results.
+  __shared__ const uint4* sources[6];
+  // The queries, each warp's keys and values, and the list. Afterwards, the warps' partial results.
+  const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   uint4* queries = reinterpret_cast<uint4*>(dynamic_shared_memory());
-  Entry* entries = reinterpret_cast<Entry*>(queries + kQueryRows * Warp::kQueryStride);
+  uint4* staged = queries + kQueryRows * Warp::kQueryStride;
+  Entry* entries = reinterpret_cast<Entry*>(staged + warps * Warp::kStagedVectors);
   float* partials = reinterpret_cast<float*>(queries);
 
   const auto [tile_index, split] = shape.splits.divide(blockIdx.x);
   const QueryTile tile(shape, tile_index);
-  const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
   const int head_vectors = p.size / Vector<T>::kSize;
 #pragma unroll 1
   for (int i = threadIdx.x; i < kQueryRows * kVectors; i += blockDim.x) {
@@ -238,7 +232,16 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   EntryLister<T> lister(p, shape, tile, split);
   lister.fetch(0);
   const AttentionHead at = p.locate(tile.call, tile.item, tile.head);
-  if (threadIdx.x < 3) to_value[threadIdx.x] = shape.to_value[threadIdx.x];
+  if (threadIdx.x < 2) {
+    const int is_value = threadIdx.x;
+    const auto set = [&](Source source, const void* rows, int64_t first) {
+      sources[3 * is_value + source] =
+          reinterpret_cast<const uint4*>(static_cast<const T*>(rows) + first);
+    };
+    set(kPrompt, is_value ? p.prompt_values : p.prompt_keys, at.prompt);
+    set(kCache, is_value ? p.values : p.keys, at.cache);
+    set(kFresh, p.given, p.given_row(tile.item, 0, tile.head, p.group + is_value));
+  }
   LaneRows rows;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -250,18 +253,15 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   }
   finish_copies();
 
-  Warp attention;
+  Warp attention(queries, staged + warp * Warp::kStagedVectors, rows, shape.scale);
   int busy_warps = 0;
 #pragma unroll 1
   for (int round = 0; lister.has_round(round, at); ++round) {
     const int count = lister.list(round, at, entries, counts);
     if (lister.has_round(round + 1, at)) lister.fetch(round + 1);
     busy_warps = larger<int>(busy_warps, smaller<int>(warps, ceil_div(count, Warp::kEntries)));
-#pragma unroll 1
-    for (int first = warp * Warp::kEntries; first < count; first += warps * Warp::kEntries) {
-      attention.attend(entries + first, count - first, queries, rows, to_value, head_vectors,
-                       shape.scale);
-    }
+    attention.attend({entries, count, sources, head_vectors}, warp * Warp::kEntries,
+                     warps * Warp::kEntries);
   }
   if (p.appends && at.valid && split == 0 && tile.first_member == 0)
     append<T, kVectors>(p, shape, tile, at);
@@ -298,21 +298,20 @@ template <class T, int kSize>
 cudaError_t launch_sized(const Attention& p, const AttentionShape& shape, int64_t tiles,
                          cudaStream_t stream) {
   const int64_t blocks = tiles * shape.splits.value;
-  const int64_t partial_bytes = shape.rows * (kSize + kPartialExtra) * sizeof(float);
+  using Warp = WarpAttention<T, kSize>;
+  const int64_t query_bytes = kQueryRows * Warp::kQueryStride * kVectorBytes;
+  const int64_t warp_bytes =
+      std::max(Warp::kStagedVectors * kVectorBytes + kCandidates * kWarpSize * sizeof(Entry),
+               shape.rows * (kSize + kPartialExtra) * sizeof(float));
   // As many warps as lets all blocks run at once.
   const int64_t fitting = kMaxWarps<kSize> / ceil_div(blocks, multiprocessors());
-  const int warps = std::min(std::max<int64_t>(fitting, 2), 72 * 1024 / partial_bytes);
-  const int64_t listing_bytes = kQueryRows * WarpAttention<T, kSize>::kQueryStride * kVectorBytes +
-                                kCandidates * warps * kWarpSize * sizeof(Entry);
-  const Grid grid{blocks, warps * kWarpSize, std::max(listing_bytes, warps * partial_bytes)};
+  const int warps = std::min(std::max<int64_t>(fitting, 2),
+                             (max_dynamic_shared_bytes() - query_bytes) / warp_bytes);
+  const Grid grid{blocks, warps * kWarpSize, query_bytes + warps * warp_bytes};
   JAXOPS_TRY(run(attend<T, kSize>, grid, stream, p, shape));
   if (shape.splits.value == 1) return cudaSuccess;
   const int threads = round_up(shape.rows * p.size / 4, kWarpSize);
   return run(merge_splits<T>, {tiles, threads}, stream, p, shape);
-}
-
-int64_t distance(const void* from, const void* to) {
-  return reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from);
 }
 
 }  // namespace
@@ -325,7 +324,8 @@ cudaError_t launch(const Attention& p, Workspace workspace, cudaStream_t stream)
                            byte_width(p.type));
   if (plan.blocks * p.size == 0) return cudaSuccess;
   const int available = std::min(multiprocessors(), 256);
-  if (!attention_has_kernel(p.size, positions, byte_width(p.type)) ||
+  const int64_t most_rows = p.beams * std::max<int64_t>(p.capacity, p.heads * p.given_rows());
+  if (!attention_has_kernel(p.size, positions, byte_width(p.type)) || most_rows >= UINT32_MAX ||
       workspace.bytes < plan.workspace_bytes(available)) {
     return cudaErrorInvalidValue;
   }
@@ -339,8 +339,6 @@ cudaError_t launch(const Attention& p, Workspace workspace, cudaStream_t stream)
                              .beams_log2 = ceil_log2(plan.tile_beams),
                              .rows = static_cast<int>(plan.rows()),
                              .scale = static_cast<float>(p.scale),
-                             .to_value = {distance(p.prompt_keys, p.prompt_values),
-                                          distance(p.keys, p.values), p.size * byte_width(p.type)},
                              .partials = reinterpret_cast<float*>(workspace.data)};
   return visit_narrow_float(p.type, [&]<class T>(T) {
     const auto sized = p.size <= 64    ? launch_sized<T, 64>

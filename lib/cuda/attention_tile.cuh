@@ -1,7 +1,7 @@
 // A warp's running attention of 16 queries, on tensor cores.
 //
-// Keys and values go from global memory straight to their fragments, 16 bytes at a time. That
-// permutes a head's elements, which a dot product ignores and the final store undoes.
+// Fragments are read 16 bytes at a time. That permutes a head's elements, which a dot product
+// ignores and the final store undoes.
 #pragma once
 
 #include "cuda/attention_plan.h"
@@ -11,10 +11,19 @@ namespace jaxops::cuda {
 
 // A key and value that some of the tile's beams attend to.
 struct alignas(16) Entry {
-  const char* key;
+  uint32_t row;      // of its source
+  uint32_t source;   // a Source
+  uint32_t beams;    // a bit for each of the tile's
   int32_t position;  // in the bias
-  uint16_t beams;    // a bit for each of the tile's
-  uint16_t source;   // the array that it is in
+};
+
+enum Source : uint32_t { kPrompt, kCache, kFresh };
+
+struct EntryList {
+  const Entry* entries;
+  int count;
+  const uint4* const* sources;  // the first row of each source's keys, then of its values
+  int row_vectors;
 };
 
 // What a lane knows of its two query rows.
@@ -48,102 +57,32 @@ class WarpAttention {
   static constexpr int kPerVector = Vector<T>::kSize;
   static constexpr int kVectors = kSize / kPerVector;  // in a head
   static constexpr int kOctets = 4 / sizeof(T);        // of entries in a step
-  // Past this, a step's keys and values do not fit in registers together.
-  static constexpr bool kLoadsValuesEarly = kSize <= 128;
 
  public:
   static constexpr int kEntries = 8 * kOctets;
   // Padded so that two rows' reads fall in different banks.
   static constexpr int kQueryStride = kVectors + 4;
+  static constexpr int kStagedVectors = 2 * kEntries * kVectors;
 
-  // Takes in up to kEntries more. A value lies `to_value[source]` bytes from its key.
-  __device__ __forceinline__ void attend(const Entry* entries, int count, const uint4* queries,
-                                         const LaneRows& rows, const int64_t* to_value,
-                                         int head_vectors, float scale) {
-    const auto load = [&](const char* row, int vector) {
-      return vector < head_vectors ? __ldg(reinterpret_cast<const uint4*>(row) + vector) : uint4{};
-    };
-    uint4 keys[kOctets][kVectors / 4];
-#pragma unroll
-    for (int o = 0; o < kOctets; ++o) {
-      const char* key = entries[smaller(8 * o + quad(), count - 1)].key;
-#pragma unroll
-      for (int v = 0; v < kVectors / 4; ++v) keys[o][v] = load(key, 4 * v + in_quad());
-    }
+  __device__ WarpAttention(const uint4* queries, uint4* staged, const LaneRows& rows, float scale)
+      : queries_(queries), staged_(staged), rows_(rows), scale_(scale) {}
 
-    // A lane scores two entries of each octet, and reads their values.
-    const char* value_rows[2 * kOctets];
-    Vector<uint32_t> values[2 * kOctets][kVectors / 8];
-    const auto load_values = [&] {
-#pragma unroll
-      for (int e = 0; e < 2 * kOctets; ++e) {
-#pragma unroll
-        for (int v = 0; v < kVectors / 8; ++v)
-          values[e][v] = bit_cast<Vector<uint32_t>>(load(value_rows[e], 8 * v + quad()));
-      }
-    };
-    float bias[2][2 * kOctets];
-    uint32_t beams[2 * kOctets];
-#pragma unroll
-    for (int e = 0; e < 2 * kOctets; ++e) {
-      const int index = 8 * (e / 2) + 2 * in_quad() + e % 2;
-      const Entry entry = entries[smaller(index, count - 1)];
-      value_rows[e] = entry.key + to_value[entry.source];
-      beams[e] = index < count ? entry.beams : 0;
-#pragma unroll
-      for (int r = 0; r < 2; ++r)
-        bias[r][e] = rows.bias[r] ? __ldg(rows.bias[r] + entry.position) : 0;
-    }
-    if constexpr (kLoadsValuesEarly) load_values();
-
-    float products[kOctets][4] = {};
-#pragma unroll
-    for (int v = 0; v < kVectors / 4; ++v) {
-      const uint4 upper = queries[quad() * kQueryStride + 4 * v + in_quad()];
-      const uint4 lower = queries[(quad() + 8) * kQueryStride + 4 * v + in_quad()];
-#pragma unroll
-      for (int o = 0; o < kOctets; ++o) {
-        const uint4 key = keys[o][v];
-        multiply_add<T>(products[o], {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
-        multiply_add<T>(products[o], {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
-      }
-    }
-    if constexpr (!kLoadsValuesEarly) load_values();
-
-    uint32_t weights[4];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float scores[2 * kOctets];
-#pragma unroll
-      for (int e = 0; e < 2 * kOctets; ++e) {
-        const float score = fmaf(products[e / 2][2 * r + e % 2], scale, bias[r][e]);
-        scores[e] = beams[e] & rows.beam_bit[r] ? score : -kInfinity<float>;
-      }
-      exponentiate(r, scores);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if constexpr (sizeof(T) == 2) {
-          weights[2 * half + r] = narrow_pair<T>(scores[2 * half], scores[2 * half + 1]);
-        } else {
-          weights[2 * half + r] = __float_as_uint(scores[half]);
-        }
-      }
-    }
-
-#pragma unroll
-    for (int v = 0; v < kVectors / 8; ++v) {
-#pragma unroll
-      for (int i = 0; i < kPerVector; ++i) {
-        const auto fragment = [&](int half) {
-          if constexpr (sizeof(T) == 2) {
-            return __byte_perm(values[2 * half][v].element[i / 2],
-                               values[2 * half + 1][v].element[i / 2], i % 2 ? 0x7632 : 0x5410);
-          } else {
-            return values[half][v].element[i];
-          }
-        };
-        multiply_add<T>(sums_[v][i], weights, fragment(0), fragment(1));
-      }
+  // Takes in kEntries from `first` on, and from every `stride` after it. The next keys are on their
+  // way while values are added up, and the next values while keys are scored.
+  __device__ __forceinline__ void attend(const EntryList& list, int first, int stride) {
+    stage(list, first, kKeys);
+    stage(list, first, kValues);
+#pragma unroll 1
+    for (; first < list.count; first += stride) {
+      float products[kOctets][4] = {};
+      await_staged();
+      multiply_keys(products);
+      stage(list, first + stride, kKeys);
+      uint32_t weights[4];
+      weigh(list, first, products, weights);
+      await_staged();
+      add_values(weights);
+      stage(list, first + stride, kValues);
     }
   }
 
@@ -172,6 +111,108 @@ class WarpAttention {
   __device__ static int quad() { return lane_id() / 4; }
   __device__ static int in_quad() { return lane_id() % 4; }
 
+  enum Part { kKeys, kValues };
+
+  // Spread over the banks for the fragments of both keys and values.
+  __device__ uint4* staged(Part part, int row, int vector) const {
+    return staged_ + (part * kEntries + row) * kVectors + (vector ^ (row & 6) ^ (row & 1) << 2);
+  }
+
+  // Rows past the list's end, and columns past the head's, become zero.
+  __device__ __forceinline__ void stage(const EntryList& list, int first, Part part) const {
+    __syncwarp();
+    if (first < list.count) {
+#pragma unroll
+      for (int i = 0; i < kEntries / 4; ++i) {
+        const int row = 4 * i + lane_id() / 8;
+        const Entry& entry = list.entries[smaller(first + row, list.count - 1)];
+        const uint4* from = list.sources[3 * part + entry.source] +
+                            uint64_t{entry.row} * uint32_t(list.row_vectors);
+#pragma unroll
+        for (int v = 0; v < kVectors / 8; ++v) {
+          const int vector = 8 * v + lane_id() % 8;
+          const bool exists = first + row < list.count && vector < list.row_vectors;
+          start_copy(staged(part, row, vector), from + (exists ? vector : 0),
+                     exists ? kVectorBytes : 0);
+        }
+      }
+    }
+    end_copy_group();
+  }
+
+  __device__ static void await_staged() {
+    finish_all_but_last_copy_group();
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void multiply_keys(float (&products)[kOctets][4]) const {
+#pragma unroll
+    for (int v = 0; v < kVectors / 4; ++v) {
+      const uint4 upper = queries_[quad() * kQueryStride + 4 * v + in_quad()];
+      const uint4 lower = queries_[(quad() + 8) * kQueryStride + 4 * v + in_quad()];
+#pragma unroll
+      for (int o = 0; o < kOctets; ++o) {
+        const uint4 key = *staged(kKeys, 8 * o + quad(), 4 * v + in_quad());
+        multiply_add<T>(products[o], {upper.x, lower.x, upper.y, lower.y}, key.x, key.y);
+        multiply_add<T>(products[o], {upper.z, lower.z, upper.w, lower.w}, key.z, key.w);
+      }
+    }
+  }
+
+  // A lane scores two entries of each octet, and reads their values.
+  __device__ static int own_entry(int e) { return 8 * (e / 2) + 2 * in_quad() + e % 2; }
+
+  __device__ __forceinline__ void weigh(const EntryList& list, int first,
+                                        const float (&products)[kOctets][4],
+                                        uint32_t (&weights)[4]) {
+    float scores[2][2 * kOctets];
+#pragma unroll
+    for (int e = 0; e < 2 * kOctets; ++e) {
+      const Entry& entry = list.entries[smaller(first + own_entry(e), list.count - 1)];
+      const uint32_t beams = first + own_entry(e) < list.count ? entry.beams : 0;
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float bias = rows_.bias[r] ? __ldg(rows_.bias[r] + entry.position) : 0;
+        const float score = fmaf(products[e / 2][2 * r + e % 2], scale_, bias);
+        scores[r][e] = beams & rows_.beam_bit[r] ? score : -kInfinity<float>;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      exponentiate(r, scores[r]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if constexpr (sizeof(T) == 2) {
+          weights[2 * half + r] = narrow_pair<T>(scores[r][2 * half], scores[r][2 * half + 1]);
+        } else {
+          weights[2 * half + r] = __float_as_uint(scores[r][half]);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_values(const uint32_t (&weights)[4]) {
+#pragma unroll
+    for (int v = 0; v < kVectors / 8; ++v) {
+      Vector<uint32_t> values[2 * kOctets];
+#pragma unroll
+      for (int e = 0; e < 2 * kOctets; ++e)
+        values[e] = bit_cast<Vector<uint32_t>>(*staged(kValues, own_entry(e), 8 * v + quad()));
+#pragma unroll
+      for (int i = 0; i < kPerVector; ++i) {
+        const auto fragment = [&](int half) {
+          if constexpr (sizeof(T) == 2) {
+            return __byte_perm(values[2 * half].element[i / 2], values[2 * half + 1].element[i / 2],
+                               i % 2 ? 0x7632 : 0x5410);
+          } else {
+            return values[half].element[i];
+          }
+        };
+        multiply_add<T>(sums_[v][i], weights, fragment(0), fragment(1));
+      }
+    }
+  }
+
   // Turns a row's scores into weights, and rescales what it has summed so far.
   __device__ __forceinline__ void exponentiate(int r, float (&scores)[2 * kOctets]) {
     float max = max_[r];
@@ -191,6 +232,10 @@ class WarpAttention {
     }
   }
 
+  const uint4* queries_;
+  uint4* staged_;
+  const LaneRows rows_;
+  const float scale_;
   float sums_[kVectors / 8][kPerVector][4] = {};
   float max_[2] = {-kInfinity<float>, -kInfinity<float>}, total_[2] = {};
 };

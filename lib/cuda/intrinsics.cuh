@@ -22,6 +22,15 @@ __device__ __forceinline__ void start_copy(void* shared, const void* global, uin
 // Waits for this thread's copies.
 __device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Ends a group of this thread's copies. It may be empty.
+__device__ __forceinline__ void end_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+__device__ __forceinline__ void finish_all_but_last_copy_group() {
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+}
+
 // Launchers ask for clusters only where the kernel was compiled for them. Publishing this thread's
 // writes takes a slow fence.
 __device__ __forceinline__ void cluster_arrive(bool publishes = false) {
