@@ -147,6 +147,15 @@ def search(
     return _result(beams, options)
 
 
+@jax.custom_batching.custom_vmap
+def _any_of_all_calls(flags: jax.Array) -> jax.Array:
+    """Under `vmap`, a stop test for each call would cost a copy of the state at each step."""
+    return jnp.any(flags)
+
+
+_any_of_all_calls.def_vmap(lambda size, mapped, flags: (_any_of_all_calls(flags), False))
+
+
 def _repeat(advance: Any, carry: Any, options: Options) -> Sequence[Any]:
     # The host reads a stop test's answer between steps, which stalls a GPU.
     if not options.eos_ids or options.constraints.min_new_tokens >= options.max_steps:
@@ -154,7 +163,7 @@ def _repeat(advance: Any, carry: Any, options: Options) -> Sequence[Any]:
 
     def is_open(t: jax.Array, carry: Any) -> jax.Array:
         # For one item, `any` alone would be the flag's own buffer, and XLA would copy it twice.
-        return jnp.any(carry[0].record.open) & (t <= options.max_steps)
+        return _any_of_all_calls(carry[0].record.open) & (t <= options.max_steps)
 
     def body(loop: Any) -> Any:
         _, t, carry = loop

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import _beam_step, _native, _prefix_tree, _sharding
+from jaxops import _beam_step, _native, _prefix_tree
 from jaxops._primitive import Op
 from jaxops._sharding import Shards
 from jaxops._signature import Signature
@@ -36,23 +36,14 @@ def constrain(
 ) -> jax.Array:
     """Applies the constraints to `[batch, beams, vocab]` in plain JAX."""
     vocab = log_probs.shape[-1]
-    signature = Signature(
-        _CONSTRAINT_AXES[: len(operands)], [("item", "beams", "vocab")], [np.uint8], {}, ["item"]
-    )
-
-    def mark(*operands: jax.Array) -> list[jax.Array]:
-        first = shards.first_position(vocab) if shards else 0
-        of_beam = functools.partial(_marks, first=first, vocab=vocab, rules=rules)
-        axes = [0 if "beams" in axes else None for axes in signature.operands]
-        return [jax.vmap(jax.vmap(of_beam, axes), axes)(*operands)]
-
-    (marks,) = _sharding.call_on_shards(mark, signature, operands)
+    first = shards.first_position(vocab) if shards else np.int32(0)
+    (marks,) = _marks_op(*operands, jnp.asarray(first), vocab=vocab, rules=rules)
     log_probs *= jnp.where(marks == _PENALIZED, np.float32(rules.penalty), np.float32(1))
     # A sum keeps NaN.
     return log_probs + jnp.where(marks == _BANNED, np.float32(-np.inf), np.float32(0))
 
 
-def _marks(
+def _beam_marks(
     history: jax.Array,
     length: jax.Array,
     banned: jax.Array,
@@ -93,6 +84,20 @@ _CONSTRAINT_AXES: list[tuple[str, ...]] = [
     ("bounds",),
     ("nodes",),
 ]
+
+
+def _marks_signature(*operands: Any, vocab: int, rules: Rules) -> Signature:
+    axes = [*_CONSTRAINT_AXES[: len(operands) - 1], ()]
+    return Signature(axes, [("item", "beams", "vocab")], [np.uint8], {"vocab": vocab}, ["item"])
+
+
+def _marks(*operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
+    of_beam = functools.partial(_beam_marks, first=operands[-1], **params)
+    axes = [0 if "beams" in axes else None for axes in _CONSTRAINT_AXES[: len(operands) - 1]]
+    return [jax.vmap(jax.vmap(of_beam, axes), axes)(*operands[:-1])]
+
+
+_marks_op = Op("constraint_marks", _marks_signature, _marks, attributes=None)
 
 
 def _signature(*operands: Any, k: int, rules: Rules) -> Signature:

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._gather import gather_per_item
-from jaxops._sharding import per_item
+from jaxops._sharding import call_on_shards, per_item
+from jaxops._signature import Signature
 
 
 @jax.tree_util.register_dataclass
@@ -120,7 +121,10 @@ def _kv_cache(keys: Any, values: Any, mask: jax.Array | None, capacity: int) -> 
         mask = _checks.booleans("mask", mask)
         _checks.shaped("mask", mask, (batch, length), "the batch and length of keys")
 
-    # Padding nothing keeps the sharding.
+    # Only the batch and the heads stay sharded, and padding nothing keeps them so.
+    axes = [("layers", "item", "heads", "prompt", "size")] * 2
+    signature = Signature(axes, axes, [keys.dtype] * 2, independent=["item", "heads"])
+    keys, values = call_on_shards(lambda *pair: pair, signature, [keys, values])
     empty = jnp.pad(keys[:, :, :, :0, None], [(0, 0)] * 3 + [(0, capacity), (0, 0), (0, 0)])
     ancestry = per_item(keys[0], np.int32(0), 1, capacity)
     mask = per_item(keys[0], np.True_, length) if mask is None else mask

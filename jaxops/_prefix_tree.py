@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import _checks, _sharding
+from jaxops import _checks
+from jaxops._primitive import Op
 from jaxops._signature import Signature
 
 # The node of a beam that has left the tree. It has no children.
@@ -104,18 +105,23 @@ def children(nodes: jax.Array, first_child: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def descend(tree: PrefixTree, nodes: jax.Array, chosen: jax.Array) -> jax.Array:
-    """The child of each node that its chosen token leads to, by bisection."""
+    """The child of each node that its chosen token leads to."""
+    return _descend_op(nodes, chosen, tree.first_child, tree.tokens, most=tree.most_children)[0]
 
-    def bisect(
-        nodes: jax.Array, chosen: jax.Array, first_child: jax.Array, tokens: jax.Array
-    ) -> list[jax.Array]:
-        child, end = children(nodes, first_child)
-        for bit in reversed(range((tree.most_children - 1).bit_length())):
-            probe = child + np.int32(1 << bit)
-            child = jnp.where((probe < end) & (tokens[probe] <= chosen), probe, child)
-        return [jnp.where((child < end) & (tokens[child] == chosen), child, np.int32(DEAD))]
 
+def _bisect(
+    nodes: jax.Array, chosen: jax.Array, first_child: jax.Array, tokens: jax.Array, *, most: int
+) -> Sequence[jax.Array]:
+    child, end = children(nodes, first_child)
+    for bit in reversed(range((most - 1).bit_length())):
+        probe = child + np.int32(1 << bit)
+        child = jnp.where((probe < end) & (tokens[probe] <= chosen), probe, child)
+    return [jnp.where((child < end) & (tokens[child] == chosen), child, np.int32(DEAD))]
+
+
+def _signature(*operands: Any, most: int) -> Signature:
     rows = ("rows",)
-    signature = Signature([rows, rows, ("bounds",), ("nodes",)], [rows], [np.int32], {}, rows)
-    operands = nodes, chosen, tree.first_child, tree.tokens
-    return _sharding.call_on_shards(bisect, signature, operands)[0]
+    return Signature([rows, rows, ("bounds",), ("nodes",)], [rows], [np.int32], independent=rows)
+
+
+_descend_op = Op("descend", _signature, _bisect, attributes=None)

@@ -32,8 +32,9 @@ class Op:
     signature: Callable[..., Signature]
     # Plain JAX: the op's specification, and what runs wherever the kernel cannot.
     reference: Function
-    # The integers and floats that the handler reads. Sizes come from its buffers.
-    attributes: Callable[..., Mapping[str, int | float]]
+    # The integers and floats that the handler reads. Sizes come from its buffers. None for plain
+    # JAX with no handler, which is declared for the sake of batching and sharding.
+    attributes: Callable[..., Mapping[str, int | float]] | None
     cuda_workspace_bytes: Callable[..., int] = lambda *operands, **params: 0
     has_kernel: Callable[..., bool] = lambda *operands, **params: True
     has_cuda_kernel: Callable[..., bool] = lambda *operands, **params: True
@@ -57,8 +58,9 @@ class Op:
         primitive.def_abstract_eval(self._abstract_eval)
         self.define_batching(self.batch_in_front)
         mlir.register_lowering(primitive, self._lower_reference)
-        mlir.register_lowering(primitive, functools.partial(self._lower, False), platform="cpu")
-        mlir.register_lowering(primitive, self._lower_for_cuda, platform="cuda")
+        if self.attributes:
+            mlir.register_lowering(primitive, functools.partial(self._lower, False), platform="cpu")
+            mlir.register_lowering(primitive, self._lower_for_cuda, platform="cuda")
 
     def __call__(
         self, *operands: Any, batch_rank: int = 0, shards: Shards | None = None, **params: Any
@@ -242,15 +244,14 @@ class Op:
             if partitioned
             else {},
         )
+        assert self.attributes
         attributes = {
             name: np.float64(value) if isinstance(value, float) else np.int64(value)
-            for name, value in dict(
-                self.attributes(*items, **params), batch_rank=batch_rank
-            ).items()
+            for name, value in self.attributes(*items, **params).items()
         }
-        return lowering(ctx.replace(avals_out=results), *operands, **attributes)[
-            : len(ctx.avals_out)
-        ]
+        attributes["batch_rank"] = np.int64(batch_rank)
+        outputs = lowering(ctx.replace(avals_out=results), *operands, **attributes)
+        return outputs[: len(ctx.avals_out)]
 
 
 def _items(operands: Sequence[Any], batch_rank: int) -> list[jax.ShapeDtypeStruct]:

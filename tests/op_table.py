@@ -21,8 +21,8 @@ class Sample:
     out_axis: int = 0
     # How many of the first arguments it is differentiable in.
     differentiable: int = 1
-    # Whether automatic sharding keeps the native kernel.
-    partitions: bool = True
+    # The kinds of mesh on which it keeps a native kernel.
+    native_on: tuple = ("auto", "explicit", "mixed")
     # Collectives that the sharded program may hold.
     collectives: frozenset = frozenset()
 
@@ -46,7 +46,7 @@ def search(table, prompt, **constraints):
 
 def attend(query, prompt, mask, bias):
     cache = jaxops.kv_cache(prompt, jnp.cos(prompt), capacity=2, mask=mask)
-    fresh = query[:, ::2]
+    fresh = jnp.sin(prompt[:, 0])
     first, cache = jaxops.decode_attention(query, cache, fresh, -fresh, bias=bias)
     return jaxops.decode_attention(first, cache, scale=0.5)[0]
 
@@ -109,13 +109,13 @@ SAMPLES = {
         jaxops.gather,
         lambda r: [distinct(r, 16, 3), r.integers(-16, 16, (BATCH, 5))],
         in_axes=(None, 0),
-        partitions=False,
+        native_on=("explicit",),
     ),
     "gather, shared indices": Sample(
         lambda x, i: jaxops.gather(x, i, 1),
         lambda r: [distinct(r, BATCH, 5, 3), r.integers(5, size=BATCH)],
         in_axes=(0, None),
-        partitions=False,
+        native_on=("explicit",),
     ),
     "softmax": Sample(
         lambda x, t, n: jaxops.softmax(x, length=n, temperature=t),
@@ -137,7 +137,7 @@ SAMPLES = {
         lambda x, where: jaxops.softmin(x, where=where),
         lambda r: [r.normal(size=(BATCH, 6)), r.random(6) < 0.7],
         in_axes=(0, None),
-        partitions=False,
+        native_on=("explicit",),
     ),
     "gelu": Sample(jaxops.gelu, lambda r: [2 * r.normal(size=BATCH)]),
     "gelu, bias": Sample(
@@ -145,7 +145,7 @@ SAMPLES = {
         lambda r: [r.normal(size=(BATCH, 6)), r.normal(size=6)],
         in_axes=(0, None),
         differentiable=2,
-        partitions=False,
+        native_on=("explicit",),
     ),
     "expand": Sample(
         lambda x: jaxops.expand(x, (2, 1, 3)), lambda r: [r.normal(size=(BATCH, 2, 4, 1))]
@@ -170,7 +170,7 @@ SAMPLES = {
         ],
         in_axes=(1, None, None),
         out_axis=1,
-        partitions=False,
+        native_on=("explicit",),
     ),
     "expanded_offsets": Sample(
         jax.vmap(
@@ -189,6 +189,7 @@ SAMPLES = {
             r.normal(size=(4, 8)),
         ],
         in_axes=(0, 0, 0, None),
+        native_on=("auto", "explicit"),
         differentiable=0,
     ),
     "beam_search": search_sample(search),

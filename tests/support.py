@@ -17,7 +17,9 @@ FLOATS = [np.float32, jnp.bfloat16, np.float16, np.float64]
 
 def all_ops():
     modules = [module for name, module in sys.modules.items() if name.startswith("jaxops.")]
-    return {x for module in modules for x in vars(module).values() if isinstance(x, Op)}
+    return {
+        x for module in modules for x in vars(module).values() if isinstance(x, Op) and x.attributes
+    }
 
 
 def recorded(source, op):

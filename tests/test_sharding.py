@@ -54,7 +54,7 @@ def test_batch_stays_sharded(sample, kind):
     assert_close(got, want)
     assert_sharded(got, sample.out_axis)
     assert collectives <= sample.collectives
-    assert native == (sample.partitions or kind == "explicit")
+    assert native == (kind in sample.native_on)
 
 
 @every_op
