@@ -40,8 +40,16 @@ class Inputs(NamedTuple):
     embedding: jax.Array
     layers: list[dict[str, jax.Array]]
     # Keys and values of each layer, as `[batch, kv_heads, length, size]`.
-    prompt: list[tuple[jax.Array, jax.Array]]
-    source: list[tuple[jax.Array, jax.Array]]
+    prompt: Any
+    source: Any
+
+    def stacked(self) -> "Inputs":
+        """As a prefill would leave them for `kv_cache`: all layers' keys, then all their values."""
+        prompt, source = (
+            [jnp.stack(layers) for layers in zip(*pairs, strict=True)]
+            for pairs in (self.prompt, self.source)
+        )
+        return self._replace(prompt=prompt, source=source)
 
 
 def input_shapes(work: Workload, dtype: Any) -> Inputs:
@@ -89,7 +97,7 @@ def forward(
     return normed(x) @ inputs.embedding.T, cache
 
 
-def attention(query: jax.Array, *parts: tuple[jax.Array, jax.Array, Any]) -> jax.Array:
+def attention(query: jax.Array, *parts: tuple[Any, ...]) -> jax.Array:
     """Each part is keys, values and a mask. The keys' first axis is the beams, or their items."""
     owners, kv_heads, _, size = parts[0][0].shape
     grouped = query.reshape(owners, -1, kv_heads, query.shape[1] // kv_heads, size)
@@ -145,9 +153,10 @@ def with_jaxops(work: Workload, step: Any, state: Any, eos_id: int | None) -> ja
 
 
 def cached(work: Workload, inputs: Inputs, eos_id: int | None = EOS) -> jax.Array:
-    def kv_cache(pairs: Any, capacity: int) -> jaxops.KVCache:
-        keys, values = ([x.swapaxes(1, 2) for x in each] for each in zip(*pairs, strict=True))
-        return jaxops.kv_cache(keys, values, capacity=capacity)
+    """Takes stacked inputs."""
+
+    def kv_cache(pair: Any, capacity: int) -> jaxops.KVCache:
+        return jaxops.kv_cache(pair[0].swapaxes(2, 3), pair[1].swapaxes(2, 3), capacity=capacity)
 
     source = kv_cache(inputs.source, 0) if inputs.source else None
     cross: Any = functools.partial(jaxops.decode_attention, cache=source)  # type: ignore[arg-type]

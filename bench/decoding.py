@@ -5,7 +5,6 @@ import functools
 import importlib.util
 import os
 import re
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -46,8 +45,10 @@ def random_inputs(shapes: Inputs) -> Inputs:
     )
 
 
-def compile_form(work: Workload, form: Callable[..., jax.Array], dtype: Any) -> Any:
-    return jax.jit(functools.partial(form, work)).lower(input_shapes(work, dtype)).compile()
+def compile_form(work: Workload, name: str, dtype: Any) -> Any:
+    shapes = input_shapes(work, dtype)
+    shapes = jax.eval_shape(Inputs.stacked, shapes) if name == "jaxops" else shapes
+    return jax.jit(functools.partial(FORMS[name], work)).lower(shapes).compile()
 
 
 @functools.cache
@@ -78,16 +79,16 @@ def measure(
     work: Workload, programs: dict[str, Any], dtype: Any, with_torch: bool
 ) -> dict[str, Any]:
     inputs = random_inputs(input_shapes(work, dtype))
-    scores = {
-        name: np.mean(program(inputs)) for name, program in programs.items() if name != "Bare"
-    }
-    # Rounding sends 16-bit searches down different paths, which end at similar scores.
-    for name, score in scores.items():
-        np.testing.assert_allclose(score, scores["jaxops"], rtol=0.1, err_msg=name)
-    times = {
-        name: timing.best_seconds(functools.partial(program, inputs), 2)
+    stacked = jax.jit(Inputs.stacked)(inputs)
+    calls = {
+        name: functools.partial(program, stacked if name == "jaxops" else inputs)
         for name, program in programs.items()
     }
+    scores = {name: np.asarray(call()).mean() for name, call in calls.items()}
+    # Rounding sends 16-bit searches down different paths, which end at similar scores.
+    for name in scores.keys() - {"Bare"}:
+        np.testing.assert_allclose(scores[name], scores["jaxops"], rtol=0.1, err_msg=name)
+    times = {name: timing.best_seconds(call, 2) for name, call in calls.items()}
     if with_torch and work.model == GPT2:
         times["transformers"] = transformers_seconds(work)
     given = sum(x.nbytes for x in jax.tree.leaves((inputs.prompt, inputs.source)))
@@ -114,8 +115,7 @@ def main() -> None:
     # Everything is compiled first, so that nothing else runs while timing.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [
-            {name: pool.submit(compile_form, work, form, dtype) for name, form in FORMS.items()}
-            for work in works
+            {name: pool.submit(compile_form, work, name, dtype) for name in FORMS} for work in works
         ]
     results = (
         measure(work, {name: each.result() for name, each in job.items()}, dtype, with_torch)

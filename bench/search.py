@@ -145,7 +145,7 @@ def attention(
         label("decode_attention", shapes[0], dtype, f"over {batch}x{kv_heads}x{length}"),
         lambda rng: [normal(rng, shape, dtype) / np.array(4, dtype) for shape in shapes],
         ours=cached,
-        stock=lambda query, *pair: decoders.attention(query, (pair[0], pair[1], True)),
+        stock=lambda query, *pair: decoders.attention(query, (*pair, True)),
         floor_bytes=2 * math.prod(shapes[1]) * np.dtype(dtype).itemsize,
         tolerance=5e-3 if dtype == np.float32 else 4e-2,
     )

@@ -17,7 +17,8 @@ def test_all_decoders_find_the_same_best_score():
     work = decoders.Workload(model, batch=2, beams=3, prompt=5, steps=6)
     inputs = decoding.random_inputs(decoders.input_shapes(work, np.float32))
     want = decoders.gather(work, inputs)
-    for form in (decoders.cached, decoders.reordered, decoders.masked):
+    np.testing.assert_allclose(decoders.cached(work, inputs.stacked()), want, 1e-5)
+    for form in (decoders.reordered, decoders.masked):
         np.testing.assert_allclose(form(work, inputs), want, 1e-5)
 
 
