@@ -13,6 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 INT32_MAX = 2**31 - 1
+# Building a union would take a large part of an eager call's time.
+_ARRAYS = jax.Array, np.ndarray, np.generic, int, float, complex
+_REALS = int, float, np.integer, np.floating
 
 
 def static_int(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
@@ -32,13 +35,12 @@ def static_int(name: str, value: Any, low: int | None = None, high: int | None =
 
 def static_ints(name: str, value: Any) -> tuple[int, ...]:
     """One static integer or several, none negative."""
-    several = isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
-    return tuple(static_int(name, each, 0) for each in (value if several else [value]))
+    several = isinstance(value, (tuple, Sequence)) or getattr(value, "ndim", 0) == 1
+    return tuple([static_int(name, each, 0) for each in (value if several else [value])])
 
 
 def static_real(name: str, value: Any) -> float:
-    number = isinstance(value, int | float | np.integer | np.floating)
-    if not number or isinstance(value, bool):
+    if not isinstance(value, _REALS) or isinstance(value, bool):
         raise TypeError(f"{name} must be a static number, got {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
@@ -46,7 +48,7 @@ def static_real(name: str, value: Any) -> float:
 
 
 def static_bool(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
@@ -60,7 +62,7 @@ def axis_of(name: str, axis: int, array_name: str, shape: tuple[int, ...]) -> in
 
 def array(name: str, value: Any) -> Any:
     """Checks `value` before jit sees it, because jit's own error does not say what is needed."""
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+    if not isinstance(value, _ARRAYS):
         try:
             return jnp.asarray(value)
         except (TypeError, ValueError):

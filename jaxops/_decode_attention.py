@@ -49,22 +49,21 @@ def decode_attention(
         raise TypeError(f"cache must be a KVCache from kv_cache, got {type(cache).__name__}")
     if (key is None) != (value is None):
         raise ValueError("key and value must be given together, got only one")
-    layers = len(cache.keys)
+    layers = cache.keys.shape[0]
     if layer is None and layers > 1:
         raise ValueError(f"layer must be given for a cache of {layers} layers, got None")
-    known = not isinstance(layer, jax.core.Tracer)
+    if not (layer is None or isinstance(layer, jax.core.Tracer)):
+        layer = _checks.static_int("layer", layer, 0, layers - 1)
     attended, written = _attend(
         _checks.array("query", query),
         cache,
         [] if key is None else [_checks.array("key", key), _checks.array("value", value)],
-        _checks.static_int("layer", 0 if layer is None else layer, 0, layers - 1)
-        if known
-        else layer,
+        layer,
         bias if bias is None else _checks.array("bias", bias),
         scale if scale is None else _checks.static_real("scale", scale),
     )
     # What did not change does not pass through jit, which would copy it in an eager call.
-    return attended, dataclasses.replace(cache, **written)
+    return attended, dataclasses.replace(cache, **written) if written else cache
 
 
 @functools.partial(jax.jit, static_argnums=5)
@@ -72,7 +71,7 @@ def _attend(
     query: jax.Array,
     cache: KVCache,
     fresh: Sequence[jax.Array],
-    layer: jax.Array,
+    layer: jax.Array | None,
     bias: jax.Array | None,
     scale: float | None,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -83,8 +82,8 @@ def _attend(
         raise ValueError("key and value need a cache with some capacity, got capacity=0")
     if cache.capacity == 0:
         cache = cache.with_beams(beams)
-    layer = _checks.shaped("layer", _checks.integers("layer", layer), (), "a scalar")
-    layer = _checks.saturate(layer, np.int32)
+    layer = _checks.integers("layer", 0 if layer is None else layer)
+    layer = _checks.saturate(_checks.shaped("layer", layer, (), "a scalar"), np.int32)
 
     def per_beam(name: str, x: jax.Array) -> jax.Array:
         shape = batch * beams, kv_heads, size

@@ -37,7 +37,7 @@ def sequence_expand(
             are zero.
     """
     x = _checks.array("x", x)
-    if not jnp.shape(x):
+    if not getattr(x, "shape", ()):
         raise ValueError("x must have an axis of rows, got a scalar")
     _checks.indexable("the number of rows of x", x.shape[0])
     counts = _sequence_counts.Counts(repeats, offsets, x.shape[0])

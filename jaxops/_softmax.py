@@ -88,17 +88,11 @@ def _checked(
     log: bool,
     negate: bool,
 ) -> jax.Array:
-    temperature = _checks.array("temperature", temperature)
-    is_number = isinstance(temperature, int | float)
-    if not isinstance(temperature, jax.core.Tracer):
-        positive = temperature > 0 if is_number else (np.asarray(temperature).real > 0).all()
-        if not positive:
-            raise ValueError(f"temperature must be positive, got {temperature}")
-    if is_number and temperature == 1:
-        temperature = None
     return _softmax(
         _checks.array("x", x),
-        temperature,
+        None
+        if isinstance(temperature, (float, int)) and temperature == 1
+        else _positive(temperature),
         length if length is None else _checks.array("length", length),
         where if where is None else _checks.array("where", where),
         _checks.static_int("axis", axis),
@@ -106,6 +100,18 @@ def _checked(
         log,
         negate,
     )
+
+
+def _positive(temperature: Any) -> Any:
+    if isinstance(temperature, (float, int)):
+        positive = temperature > 0
+    else:
+        temperature = _checks.array("temperature", temperature)
+        traced = isinstance(temperature, jax.core.Tracer)
+        positive = traced or bool((np.asarray(temperature).real > 0).all())
+    if not positive:
+        raise ValueError(f"temperature must be positive, got {temperature}")
+    return temperature
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))

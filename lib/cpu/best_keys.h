@@ -71,15 +71,36 @@ class BestKeys {
 
   // The highest k, best first.
   const Key* sorted() {
+    if (size_ <= kFew) {
+      sort_few();
+      return keys_.data();
+    }
     if (size_ > k_) trim();
     std::sort(keys_.begin(), keys_.begin() + k_, std::greater<>());
     return keys_.data();
   }
 
  private:
+  static constexpr int64_t kFew = sizeof(Key) > 8 ? 12 : 24;
+
+  // Counts the keys above each, which needs no branches.
+  void sort_few() {
+    Key given[kFew];
+    std::copy_n(keys_.begin(), size_, given);
+    for (int64_t i = 0; i < size_; ++i) {
+      int64_t above = 0;
+      for (int64_t j = 0; j < size_; ++j) above += given[j] > given[i];
+      keys_[above] = given[i];
+    }
+  }
+
   void trim() {
-    std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.begin() + size_,
-                     std::greater<>());
+    if (size_ <= kFew) {
+      sort_few();
+    } else {
+      std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.begin() + size_,
+                       std::greater<>());
+    }
     cutoff_ = keys_[k_ - 1];
     size_ = k_;
   }

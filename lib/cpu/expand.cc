@@ -20,40 +20,67 @@ struct Blocks {
         run(outer.take_inner(false)) {}
 };
 
+class Expansion {
+ public:
+  explicit Expansion(const Expand& p)
+      : x_(static_cast<const char*>(p.x)),
+        out_(static_cast<char*>(p.out)),
+        blocks_(p.tiling),
+        runs_(Walk::to_small(blocks_.outer)),
+        row_bytes_(blocks_.width * p.element_bytes),
+        block_bytes_(row_bytes_ * blocks_.times),
+        run_bytes_(block_bytes_ * blocks_.run),
+        run_times_(Tiling(blocks_.outer).take_inner(true)) {}
+
+  // A run that fits in the cache is put together once, and its repeats are copied from that.
+  void write(int64_t begin, int64_t end) const {
+    if (run_times_ == 1 || run_bytes_ > 1 << 18) return write_blocks(begin, end);
+    const int64_t span = run_bytes_ * run_times_;
+    while (begin < end) {
+      const int64_t stop = std::min(end, (begin / span + 1) * span);
+      const int64_t made = std::min(stop, begin + run_bytes_);
+      write_blocks(begin, made);
+      repeat_pattern(out_ + made, stop - made, out_ + begin, run_bytes_, 0);
+      begin = stop;
+    }
+  }
+
+ private:
+  void write_blocks(int64_t at, int64_t end) const {
+    while (at < end) {
+      const int64_t block = at / block_bytes_, into = at % block_bytes_, run = blocks_.run;
+      const char* row = x_ + (runs_.offset(block / run) * run + block % run) * row_bytes_;
+      const int64_t whole = into ? 0 : std::min((end - at) / block_bytes_, run - block % run);
+      const int64_t size = whole ? whole * block_bytes_ : std::min(block_bytes_ - into, end - at);
+      if (!whole) repeat_pattern(out_ + at, size, row, row_bytes_, into % row_bytes_);
+      visit_row_bytes(row_bytes_, [&](auto bytes) {
+        const auto repeat_rows = [to = out_ + at, row, whole, bytes](auto times) {
+          for (int64_t i = 0; i < whole; ++i)
+            repeat_row(to + i * times * bytes, row + i * bytes, bytes, times);
+        };
+        visit_constant<2, 3, 4>(blocks_.times, repeat_rows);
+      });
+      at += size;
+    }
+  }
+
+  const char* x_;
+  char* out_;
+  const Blocks blocks_;
+  const Walk runs_;
+  const int64_t row_bytes_, block_bytes_, run_bytes_, run_times_;
+};
+
 }  // namespace
 
 void run(const Expand& p, const Threads& threads) {
   if (p.tiling.size() == 0) return;
-  const Blocks blocks(p.tiling);
-  const Walk runs = Walk::to_small(blocks.outer);
-  const int64_t row_bytes = blocks.width * p.element_bytes, block_bytes = row_bytes * blocks.times;
-  const int64_t total_bytes = p.tiling.size() * p.element_bytes;
-  const auto row_of = [&](int64_t block) {
-    return static_cast<const char*>(p.x) +
-           (runs.offset(block / blocks.run) * blocks.run + block % blocks.run) * row_bytes;
-  };
-  char* out = static_cast<char*>(p.out);
+  const Expansion expansion(p);
+  const int64_t bytes = p.tiling.size() * p.element_bytes;
   constexpr int64_t kPiece = 4096;
-  threads.for_ranges(
-      ceil_div(total_bytes, kPiece), 0.08 * kPiece, [&](int64_t first, int64_t last) {
-        const int64_t end = std::min(last * kPiece, total_bytes);
-        for (int64_t at = first * kPiece; at < end;) {
-          const int64_t block = at / block_bytes, into = at % block_bytes;
-          const char* row = row_of(block);
-          const int64_t whole =
-              into ? 0 : std::min((end - at) / block_bytes, blocks.run - block % blocks.run);
-          const int64_t size = whole ? whole * block_bytes : std::min(block_bytes - into, end - at);
-          if (!whole) repeat_pattern(out + at, size, row, row_bytes, into % row_bytes);
-          visit_row_bytes(row_bytes, [&](auto bytes) {
-            const auto repeat_rows = [to = out + at, row, whole, bytes](auto times) {
-              for (int64_t i = 0; i < whole; ++i)
-                repeat_row(to + i * times * bytes, row + i * bytes, bytes, times);
-            };
-            visit_constant<2, 3, 4>(blocks.times, repeat_rows);
-          });
-          at += size;
-        }
-      });
+  threads.for_ranges(ceil_div(bytes, kPiece), 0.08 * kPiece, [&](int64_t first, int64_t last) {
+    expansion.write(first * kPiece, std::min(last * kPiece, bytes));
+  });
 }
 
 void run(const SumTiles& p, const Threads& threads) {

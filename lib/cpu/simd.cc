@@ -18,7 +18,10 @@ std::vector<InstructionSet> detect() {
 #ifdef __x86_64__
   std::vector<InstructionSet> sets{{"sse2", &kernels_baseline}};
   __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
+      !__builtin_cpu_supports("f16c")) {
+    return sets;
+  }
   sets.push_back({"avx2", &kernels_avx2});
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {

@@ -74,9 +74,23 @@ JAXOPS_INLINE Batch<double> add_exp(Batch<double> sum, Batch<double> x) {
   return sum + xsimd::exp(x);
 }
 
+// Compilers do not vectorise with the float16 instructions.
+#ifdef __F16C__
+JAXOPS_INLINE __m256 widen_eight(const Float16* x) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(x)));
+}
+#endif
+
 template <class T>
 void accumulate(const T* __restrict x, int64_t n, Real<T>* __restrict sums) {
-  for (int64_t i = 0; i < n; ++i) sums[i] += widen(x[i]);
+  int64_t i = 0;
+#ifdef __F16C__
+  if constexpr (std::is_same_v<T, Float16>) {
+    for (; i + 8 <= n; i += 8)
+      _mm256_storeu_ps(sums + i, _mm256_loadu_ps(sums + i) + widen_eight(x + i));
+  }
+#endif
+  for (; i < n; ++i) sums[i] += widen(x[i]);
 }
 
 template <class T>
@@ -98,12 +112,27 @@ double sum_row(const T* x, int64_t n) {
 
 template <class T>
 void narrow_row(const Real<T>* __restrict x, int64_t n, T* __restrict out) {
-  for (int64_t i = 0; i < n; ++i) out[i] = narrow<T>(x[i]);
+  int64_t i = 0;
+#ifdef __F16C__
+  if constexpr (std::is_same_v<T, Float16>) {
+    for (; i + 8 <= n; i += 8) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i),
+                       _mm256_cvtps_ph(_mm256_loadu_ps(x + i), _MM_FROUND_TO_NEAREST_INT));
+    }
+  }
+#endif
+  for (; i < n; ++i) out[i] = narrow<T>(x[i]);
 }
 
 template <class T>
 void widen_row(const T* __restrict x, int64_t n, Real<T>* __restrict out) {
-  for (int64_t i = 0; i < n; ++i) out[i] = widen(x[i]);
+  int64_t i = 0;
+#ifdef __F16C__
+  if constexpr (std::is_same_v<T, Float16>) {
+    for (; i + 8 <= n; i += 8) _mm256_storeu_ps(out + i, widen_eight(x + i));
+  }
+#endif
+  for (; i < n; ++i) out[i] = widen(x[i]);
 }
 
 }  // namespace
