@@ -7,11 +7,22 @@
 namespace jaxops::cpu {
 namespace {
 
+// Lane k of the result is the sum of `rows[k]`. xsimd 14's `haddp` mixes up the lanes on AVX-512.
+template <class Floats>
+JAXOPS_INLINE Floats sum_each(Floats (&rows)[Floats::size]) {
+#pragma GCC unroll 4
+  for (size_t half = Floats::size / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (size_t k = 0; k < half; ++k)
+      rows[k] = xsimd::zip_lo(rows[k], rows[k + half]) + xsimd::zip_hi(rows[k], rows[k + half]);
+  }
+  return rows[0];
+}
+
 template <class Float>
 void score_keys(const Float* query, const Float* const* keys, int64_t count, int64_t size,
                 Float scale, Float* scores) {
   using Floats = Batch<Float>;
-  // A vector of keys at a time, whose sums are then transposed and added together.
   for (int64_t first = 0; first < count; first += Floats::size) {
     Floats sums[Floats::size];
 #pragma GCC unroll 16
@@ -22,7 +33,7 @@ void score_keys(const Float* query, const Float* const* keys, int64_t count, int
       for (size_t k = 0; k < Floats::size; ++k)
         sums[k] = xsimd::fma(part, Floats::load_unaligned(keys[first + k] + i), sums[k]);
     }
-    xsimd::fma(xsimd::haddp(sums), Floats(scale), Floats::load_unaligned(scores + first))
+    xsimd::fma(sum_each(sums), Floats(scale), Floats::load_unaligned(scores + first))
         .store_unaligned(scores + first);
   }
 }
