@@ -29,11 +29,14 @@ struct ConstrainedStep {
   float penalty;
 };
 
-// A row's marks are two bits for each token, after a word that holds its log-sum-exp.
+// A row's marks are a word that holds its log-sum-exp, two bits for each token, and then a bit for
+// each group of at least four tokens, set if its maximum must be found again.
 constexpr uint32_t kPenalized = 1, kBanned = 2;
 
+JAXOPS_INLINE constexpr int64_t token_mark_words(int64_t vocab) { return 1 + ceil_div(vocab, 16); }
+
 JAXOPS_INLINE constexpr int64_t mark_words(int64_t vocab) {
-  return round_up(1 + ceil_div(vocab, 16), 4);
+  return round_up(token_mark_words(vocab) + ceil_div(vocab, 4 * 32), 4);
 }
 
 template <class T>
@@ -44,9 +47,13 @@ struct ConstrainedRanking : BeamRanking<T> {
 
   // The logit that has the token's constrained log-probability.
   JAXOPS_INLINE float value_at(int64_t row, uint32_t token, T logit) const {
-    const uint32_t* own = marks + row * words;
-    const uint32_t mark = own[1 + token / 16] >> 2 * (token % 16);
-    const float normalizer = bit_cast<float>(own[0]), x = widen(logit);
+    return value_under(row, marks[row * words + 1 + token / 16], token, logit);
+  }
+
+  // The same, given the word that holds the token's mark.
+  JAXOPS_INLINE float value_under(int64_t row, uint32_t word, uint32_t token, T logit) const {
+    const uint32_t mark = word >> 2 * (token % 16);
+    const float normalizer = bit_cast<float>(marks[row * words]), x = widen(logit);
     const float penalized = mark & kPenalized ? std::fma(x - normalizer, penalty, normalizer) : x;
     return mark & kBanned ? -kInfinity<float> : penalized;
   }
@@ -72,6 +79,32 @@ JAXOPS_INLINE void for_each_constrained(const ConstrainedStep& p, int64_t row, i
       token = p.banned[call * p.banned_count + i - length];
     }
     if (mark && token < p.step.vocab) visit(token, mark);
+  }
+}
+
+// Raises each stale group's maximum from -inf. The members of a team share out a large group.
+template <class T, class Team>
+JAXOPS_INLINE void reread_groups(const ConstrainedRanking<T>& ranking, int64_t row,
+                                 const uint32_t* stale, float* maxima, int group_log2, Team team) {
+  const uint32_t vocab = ranking.problem.vocab;
+  const T* logits = ranking.elements() + row * vocab;
+  const int piece_log2 = team.size() == 1 ? group_log2 : smaller(group_log2, 4);
+  JAXOPS_NO_UNROLL
+  for (uint32_t piece = team.member(); piece <= (vocab - 1) >> piece_log2; piece += team.size()) {
+    const uint32_t group = piece >> (group_log2 - piece_log2);
+    if (!(stale[group / 32] >> group % 32 & 1)) continue;
+    const uint32_t last = smaller((piece + 1) << piece_log2, vocab) - 1;
+    float best = -kInfinity<float>;
+    JAXOPS_NO_UNROLL
+    for (uint32_t first = piece << piece_log2; first <= last; first += 16) {
+      const uint32_t word = ranking.marks[row * ranking.words + 1 + first / 16];
+      for (uint32_t e = 0; e < 16; ++e) {
+        const uint32_t token = smaller(first + e, last);
+        const float other = ranking.value_under(row, word, token, logits[token]);
+        best = other > best || other != other ? other : best;
+      }
+    }
+    team.raise(maxima[group], best);
   }
 }
 
@@ -118,20 +151,17 @@ JAXOPS_INLINE void constrain_row(const ConstrainedStep& p, const ConstrainedRank
     }
     return;
   }
+  uint32_t* stale = marks + token_mark_words(vocab);
   for_each_constrained(p, row, call, team, [&](uint32_t token, uint32_t) {
-    // Members that mend the same group write the same value.
-    const float max = maxima[token >> group_log2];
-    if (widen(logits[token]) < max && value(token) <= max) return;
-    const uint32_t begin = token >> group_log2 << group_log2;
-    float best = -kInfinity<float>;
-    for (uint32_t i = begin; i < smaller(vocab, begin + (1u << group_log2)); i += 4) {
-      for (uint32_t e = 0; e < 4; ++e) {
-        const float other = value(smaller(i + e, vocab - 1));
-        best = other > best || other != other ? other : best;
-      }
-    }
-    maxima[token >> group_log2] = best;
+    // A member that reads another's -inf finds the group stale, as it is.
+    const uint32_t group = token >> group_log2;
+    const float max = maxima[group], constrained = value(token);
+    if (widen(logits[token]) < max && constrained <= max) return;
+    maxima[group] = -kInfinity<float>;
+    team.set_bits(stale[group / 32], 1u << group % 32);
   });
+  team.sync();
+  reread_groups(ranking, row, stale, maxima, group_log2, team);
 }
 
 }  // namespace jaxops

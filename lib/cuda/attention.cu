@@ -7,7 +7,7 @@ namespace jaxops::cuda {
 namespace {
 
 // Candidates that a thread examines for each list.
-constexpr int kCandidates = 4;
+constexpr int kCandidates = 2;
 
 // As many as one multiprocessor has registers for.
 template <int kSize>
@@ -303,9 +303,10 @@ cudaError_t launch_sized(const Attention& p, const AttentionShape& shape, int64_
   const int64_t warp_bytes =
       std::max(Warp::kStagedVectors * kVectorBytes + kCandidates * kWarpSize * sizeof(Entry),
                shape.rows * (kSize + kPartialExtra) * sizeof(float));
-  // As many warps as lets all blocks run at once.
+  // As many warps as have work, and let all blocks run at once.
   const int64_t fitting = kMaxWarps<kSize> / ceil_div(blocks, multiprocessors());
-  const int warps = std::min(std::max<int64_t>(fitting, 2),
+  const int64_t steps = ceil_div(p.prompt + p.capacity, Warp::kEntries * shape.splits.value);
+  const int warps = std::min(std::max<int64_t>(std::min(fitting, round_up(steps, 4)), 2),
                              (max_dynamic_shared_bytes() - query_bytes) / warp_bytes);
   const Grid grid{blocks, warps * kWarpSize, query_bytes + warps * warp_bytes};
   JAXOPS_TRY(run(attend<T, kSize>, grid, stream, p, shape));

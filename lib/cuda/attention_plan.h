@@ -34,11 +34,12 @@ struct AttentionPlan {
 
   int64_t rows() const { return tile_members * tile_beams; }
 
-  // Splits fill an idle GPU, but merging them takes as long as a block reading about 128 KB.
+  // Splits fill an idle GPU, but merging them takes as long as a block reading about 96 KB.
   int64_t splits(int64_t multiprocessors) const {
-    if (blocks == 0 || context_bytes < 256 * 1024) return 1;
-    return std::clamp<int64_t>(std::min(multiprocessors / blocks, context_bytes / (64 * 1024)), 1,
-                               32);
+    if (blocks == 0) return 1;
+    const int64_t parts =
+        std::clamp<int64_t>(std::min(multiprocessors / blocks, context_bytes / (32 * 1024)), 1, 32);
+    return context_bytes - context_bytes / parts >= 96 * 1024 ? parts : 1;
   }
 
   int64_t workspace_bytes(int64_t multiprocessors = 256) const {
