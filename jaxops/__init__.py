@@ -11,6 +11,7 @@ from jaxops._beam_search import beam_search
 from jaxops._beam_step import BeamStep, beam_search_step
 from jaxops._decode_attention import decode_attention
 from jaxops._expand import expand
+from jaxops._export import export_allowlist
 from jaxops._gather import gather
 from jaxops._gelu import gelu
 from jaxops._kv_cache import KVCache, kv_cache
@@ -31,6 +32,7 @@ __all__ = [
     "decode_attention",
     "expand",
     "expanded_offsets",
+    "export_allowlist",
     "gather",
     "gelu",
     "kv_cache",
