@@ -220,9 +220,10 @@ def _positions(operands: Sequence[Any]) -> int:
 
 def _workspace(*operands: Any, scale: float) -> int:
     (items, beams, heads, _, size), group = operands[0].shape, operands[-1].shape[2]
-    return _native.cpu.attention_workspace(
-        items * heads, beams, group, size, _positions(operands), operands[0].dtype.itemsize
-    )
+    rest = beams, group, size, _positions(operands), operands[0].dtype.itemsize
+    # Only a batch too small to fill a GPU needs any.
+    batches = range(1, 257) if jax.export.is_symbolic_dim(items) else [items]
+    return max(_native.cpu.attention_workspace(batch * heads, *rest) for batch in batches)
 
 
 def _refuse_derivative(*args: Any, **params: Any) -> Any:

@@ -35,7 +35,8 @@ class Op:
     # The integers and floats that the handler reads. Sizes come from its buffers. None for plain
     # JAX with no handler, which is declared for the sake of batching and sharding.
     attributes: Callable[..., Mapping[str, int | float]] | None
-    cuda_workspace_bytes: Callable[..., int] = lambda *operands, **params: 0
+    # Of the sizes that this sees, only that of an axis named "item" can be symbolic.
+    cuda_workspace_bytes: Callable[..., int] | None = None
     has_kernel: Callable[..., bool] = lambda *operands, **params: True
     has_cuda_kernel: Callable[..., bool] = lambda *operands, **params: True
     # Operands from this one on are broadcast: any of their axes may have size 1.
@@ -194,6 +195,11 @@ class Op:
         _warn_of_missing_cuda()
         return self._lower_reference(ctx, *operands, **params)
 
+    def _runs_on_cuda(self, items: Any, params: Any) -> bool:
+        sizes = self.signature(*items, **params).sizes(items)
+        plans = not any(jax.export.is_symbolic_dim(sizes[axis]) for axis in sizes.keys() - {"item"})
+        return (plans or not self.cuda_workspace_bytes) and self.has_cuda_kernel(*items, **params)
+
     def _lower(self, cuda: bool, ctx: Any, *operands: Any, batch_rank: int, **params: Any) -> Any:
         items = _items(ctx.avals_in, batch_rank)
         partitioned = not _sharding.is_device_local(ctx.module_context.axis_context)
@@ -204,7 +210,6 @@ class Op:
         ):
             return self._lower_on_shards(meshed, *operands, batch_rank=batch_rank, **params)
         empty = any(0 in aval.shape for aval in (*ctx.avals_in, *ctx.avals_out))
-        # The workspace's size follows from an item's shape, so that cannot be symbolic.
         if (
             not self.has_kernel(*items, **params)
             or any(
@@ -212,7 +217,7 @@ class Op:
                 for i, x in enumerate(ctx.avals_in)
                 if self.broadcasts(i)
             )
-            or (cuda and not (_is_static(items) and self.has_cuda_kernel(*items, **params)))
+            or (cuda and not self._runs_on_cuda(items, params))
             or (partitioned and (empty or not self.auto_partitionable(*ctx.avals_in, **params)))
         ):
             return self._lower_reference(ctx, *operands, batch_rank=batch_rank, **params)
@@ -235,7 +240,8 @@ class Op:
                 return _lower_function(rearranged, ctx, operands)
 
         results = list(ctx.avals_out)
-        if cuda and (size := self.cuda_workspace_bytes(*items, **params)):
+        workspace = self.cuda_workspace_bytes if cuda else None
+        if workspace and (size := workspace(*items, **params)) != 0:
             results.append(_like(results[0], (*results[0].shape[:batch_rank], size), np.uint8))
         lowering = jax.ffi.ffi_lowering(
             self.primitive.name,

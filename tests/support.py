@@ -1,6 +1,7 @@
 """Helpers that several test files share."""
 
 import json
+import math
 import re
 import sys
 from pathlib import Path
@@ -39,6 +40,13 @@ def recorded(source, op):
 
 def kernel_calls(lowered):
     return re.findall(r"custom_call @(jaxops_\w+)", lowered.as_text())
+
+
+def largest_collective(text):
+    """The most elements in any collective of a compiled program."""
+    types = re.findall(r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\(", text)
+    shapes = re.findall(r"\[([\d,]*)\]", " ".join(types))
+    return max((math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes), default=0)
 
 
 class Native:

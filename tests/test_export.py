@@ -1,6 +1,5 @@
 """`jax.export`. Run as a script, this writes to its argument a program for tests/data."""
 
-import functools
 import re
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from op_table import SAMPLES, TREE, assert_close, gradient, search
-from support import all_ops
+from support import all_ops, kernel_calls
 
 import jaxops
 from jaxops import _native
@@ -30,16 +29,33 @@ def load(path):
     return jax.export.deserialize(bytearray(path.read_bytes()))
 
 
-@every_op
-def test_round_trip_with_a_symbolic_batch(sample):
+def with_symbolic_batch(sample, **options):
     (batch,) = jax.export.symbolic_shape("batch")
-    args, types = sample.args(), []
-    for x, axis in zip(args, sample.in_axes, strict=True):
+    types = []
+    for x, axis in zip(sample.args(), sample.in_axes, strict=True):
         shape = [batch if i == axis else size for i, size in enumerate(x.shape)]
         types.append(jax.ShapeDtypeStruct(shape, x.dtype))
-    loaded = jax.export.deserialize(serialized(sample.function, *types))
-    if jax.default_backend() == "cpu":
-        assert "@jaxops_" in loaded.mlir_module()
+    return jax.export.deserialize(serialized(sample.function, *types, **options))
+
+
+def kernels(*exported):
+    return {name for x in exported for name in re.findall(r"@(jaxops_\w+)\(", x.mlir_module())}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"] if _native.cuda else ["cpu"])
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_symbolic_batch_keeps_the_kernels(name, platform):
+    sample = SAMPLES[name]
+    want = set(kernel_calls(jax.jit(sample.function).lower(*sample.args())))
+    # Their workspace depends on that axis.
+    if platform == "cuda" and name in ("log_softmax, inner batch", "sequence_expand, sharded rows"):
+        want = set()
+    assert kernels(with_symbolic_batch(sample, platforms=[platform])) == want
+
+
+@every_op
+def test_round_trip_with_a_symbolic_batch(sample):
+    args, loaded = sample.args(), with_symbolic_batch(sample)
     fewer = [
         x if axis is None else x.take(jnp.arange(3), axis)
         for x, axis in zip(args, sample.in_axes, strict=True)
@@ -64,8 +80,7 @@ def test_a_stored_program_gives_its_stored_answers(path):
 
 
 def test_the_stored_programs_hold_every_custom_call():
-    text = "".join(load(path).mlir_module() for path in STORED)
-    assert set(re.findall(r"custom_call @(jaxops_\w+)", text)) == set(_native.cpu.handlers())
+    assert kernels(*map(load, STORED)) == set(_native.cpu.handlers())
 
 
 def program_with_its_answers():
@@ -79,7 +94,7 @@ def program_with_its_answers():
             patch.setattr(op, "has_kernel", lambda *operands, **params: False)
         answers = jax.device_get(results())
     jax.clear_caches()
-    # Source locations would put this machine's paths in the file.
+    # Source locations would put local paths in the file.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     return serialized(lambda: (results(), answers), platforms=["cpu", "cuda"])
 

@@ -83,3 +83,48 @@ def test_sequence_expand_and_its_gradient():
     )
     assert ends(out) == [2, 4, 4]
     assert pull_back(out)[0].tolist() == [2**30, 2**31, 2**31]
+
+
+def test_attention_over_a_long_prompt_and_a_large_cache():
+    """The last layer of each lies past element 2^31."""
+    rows, length = jnp.ones((1, 1, 128), jnp.bfloat16), 2**14
+
+    @jax.jit
+    def attend(prompt, capacity):
+        cache = jaxops.kv_cache(prompt, prompt, capacity=len(capacity))
+        _, cache = jaxops.decode_attention(rows, cache, rows, rows, layer=0)
+        attended, cache = jaxops.decode_attention(rows, cache, 4 * rows, 3 * rows, layer=2**10)
+        return attended[0, 0, -1], cache.values[-1, 0, 0, 0, 0, -1]
+
+    shape = 2**10 + 1, 1, length, 1, 128
+    assert attend(spikes(shape, jnp.bfloat16, (-1, 0, -1), 9), np.zeros(1)) == (9, 3)
+    assert attend(jnp.zeros((2**10 + 1, 1, 1, 1, 128), jnp.bfloat16), np.zeros(length)) == (3, 3)
+
+
+def test_a_search_reorders_a_large_state():
+    def step(tokens, state):
+        t, marks = state
+        logits = jnp.where(t == 0, jnp.array([1.0, 0, -9]), 99.0 * (marks[:, -1:] == jnp.arange(3)))
+        # At the second step the beam that took token 1 becomes the parent of the best.
+        logits = jnp.where((t == 1) & (tokens[:, None] == 1), jnp.array([-9.0, -9, 9]), logits)
+        logits = jnp.where((t == 1) & (tokens[:, None] == 0), 0, logits)
+        last = jnp.where(t == 1, tokens.astype(np.int8), marks[:, -1])
+        return logits, (t + 1, jax.lax.dynamic_update_slice(marks, last[:, None], (0, 2**30)))
+
+    state = 0, jnp.zeros((1, 2**30 + 1), np.int8)
+    found = jaxops.beam_search(step, state, [[0]], num_beams=2, max_new_tokens=3)
+    assert found.sequences.tolist() == [[[1, 2, 1]]]
+
+
+def test_constraints_on_many_rows():
+    vocab, batch = 2**20 + 1, 2**11
+
+    def step(tokens, state):
+        return jnp.zeros((batch, vocab), jnp.bfloat16).at[:, -3:].set(
+            jnp.bfloat16([1, 2, 3])
+        ), state
+
+    rules = {"suppress_tokens": [vocab - 1], "no_repeat_ngram_size": 1}
+    prompt = np.zeros((batch, 1), np.int32)
+    found = jaxops.beam_search(step, (), prompt, num_beams=1, max_new_tokens=2, **rules)
+    assert found.sequences[-1].tolist() == [[vocab - 2, vocab - 3]]

@@ -1,7 +1,6 @@
 """Selection over a sharded vocabulary, and searches on a mesh, on virtual CPU devices."""
 
 import functools
-import math
 import re
 
 import jax
@@ -11,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from op_table import RULES, assert_close
-from support import assert_same_bits, patterns
+from support import assert_same_bits, largest_collective, patterns
 
 import jaxops
 
@@ -44,10 +43,7 @@ def run_on_mesh(kind, function, args, specs, axis_option=None):
     with jax.set_mesh(mesh):
         compiled = jax.jit(program).lower(*args).compile()
     text = compiled.as_text()
-    types = re.findall(r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\(", text)
-    shapes = re.findall(r"\[([\d,]*)\]", " ".join(types))
-    sizes = [math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes]
-    return compiled(*args), max(sizes, default=0), text
+    return compiled(*args), largest_collective(text), text
 
 
 @pytest.mark.parametrize(("kind", "n"), UNEVEN)
