@@ -88,7 +88,7 @@ def _attend(
     def per_beam(name: str, x: jax.Array) -> jax.Array:
         shape = batch * beams, kv_heads, size
         x = _checks.shaped(name, _checks.floats(name, x), shape, "the rows, kv_heads and head size")
-        return x.astype(dtype).reshape(batch, beams, kv_heads, 1, size)
+        return x.astype(dtype).reshape(batch, beams, kv_heads, size)[:, :, :, None]
 
     shape = batch, kv_heads * group, prompt + cache.capacity
     if bias is None:
@@ -98,8 +98,10 @@ def _attend(
         bias = _checks.broadcastable("bias", _checks.floats("bias", bias), shape, meaning)
         bias = jnp.broadcast_to(bias, shape)
 
+    # Under explicit sharding, JAX 0.10 splits or merges only one axis at a time.
+    by_beam = batch, beams, *query.shape[1:]
+    queries = query.astype(dtype).reshape(by_beam).reshape(batch, beams, kv_heads, group, size)
     # As one operand they take XLA one kernel to prepare, not three.
-    queries = query.astype(dtype).reshape(batch, beams, kv_heads, group, size)
     rows = jnp.concatenate([queries, *map(per_beam, ("key", "value"), fresh)], axis=3)
     length = cache.length + (layer == 0) if fresh else cache.length
     attended, *written = (append_op if fresh else attention_op)(
@@ -116,7 +118,7 @@ def _attend(
         scale=1 / math.sqrt(size) if scale is None else scale,
     )
     changes = {"keys": written[0], "values": written[1], "length": length} if fresh else {}
-    return attended.reshape(query.shape).astype(query.dtype), changes
+    return attended.reshape(by_beam).reshape(query.shape).astype(query.dtype), changes
 
 
 def _beams_and_group(query: jax.Array, cache: KVCache) -> tuple[int, int]:
