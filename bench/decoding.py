@@ -66,13 +66,13 @@ def transformers_seconds(work: Workload) -> float:
 
     ids = torch.randint(GPT2.vocab - 1, (work.batch, work.prompt), device="cuda")
 
-    def generate(steps: int) -> None:
-        limits = {"max_new_tokens": steps, "min_new_tokens": steps, "pad_token_id": 0}
+    def generate() -> None:
+        limits = {"max_new_tokens": work.steps, "min_new_tokens": work.steps, "pad_token_id": 0}
         _transformers_gpt2().generate(ids, attention_mask=ids >= 0, num_beams=work.beams, **limits)
         torch.cuda.synchronize()
 
-    generate(2)
-    return timing.best_seconds(functools.partial(generate, work.steps), runs=1)
+    # The first run meets each length for the first time.
+    return timing.best_seconds(generate, runs=2)
 
 
 def measure(

@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
 
 from jaxops import _native, _partitioner, _sharding
 from jaxops._sharding import Function, Placement, Shards
@@ -256,12 +257,23 @@ class Op:
             for name, value in self.attributes(*items, **params).items()
         }
         attributes["batch_rank"] = np.int64(batch_rank)
-        outputs = lowering(ctx.replace(avals_out=results), *operands, **attributes)
+        apart = _kept_apart(operands, list(self.aliases))
+        outputs = lowering(ctx.replace(avals_out=results), *apart, **attributes)
         return outputs[: len(ctx.avals_out)]
 
 
 def _items(operands: Sequence[Any], batch_rank: int) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape[batch_rank:], x.dtype) for x in operands]
+
+
+def _kept_apart(operands: Sequence[Any], overwritten: Sequence[int]) -> list[Any]:
+    """Where XLA:GPU fuses a call with a slice, it gives equal operands one buffer, even if the call
+    overwrites them. A new cache's keys and values are equal, and a barrier hides that."""
+    if len(overwritten) < 2:
+        return list(operands)
+    barrier = stablehlo.OptimizationBarrierOp([operands[i] for i in overwritten])
+    hidden = dict(zip(overwritten, barrier.results, strict=True))
+    return [hidden.get(i, x) for i, x in enumerate(operands)]
 
 
 def _lower_function(function: Function, ctx: Any, operands: Any) -> Any:

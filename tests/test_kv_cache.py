@@ -278,6 +278,19 @@ def test_the_compiled_loop_never_copies_the_cache(inputs, own_cache):
     assert max(copied, default=0) < LAYERS * 3 * 4 * STEPS * HEADS * SIZE
 
 
+def test_a_new_caches_keys_and_values_are_told_apart_under_scan(rng):
+    def attend(prompt):
+        cache = jaxops.kv_cache(prompt, prompt, capacity=1)
+        rows = jnp.ones((8, 2, 8))
+        return jaxops.decode_attention(rows, cache, rows, -rows)[1]
+
+    scanned = jax.jit(lambda prompts: lax.map(attend, prompts))
+    prompts = rng.standard_normal((2, 8, 4, 2, 8), np.float32)
+    assert "optimization_barrier" in scanned.lower(prompts).as_text()
+    caches = scanned(prompts)
+    assert (caches.keys == 1).all() and (caches.values == -1).all()
+
+
 def test_a_search_refuses_a_cache_that_would_overflow():
     def step(tokens, state):
         rows = jnp.ones((len(tokens), 2, 8))
