@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxops LANGUAGES CXX)
 
-set(JAXOPS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO to follow nvcc")
+set(JAXOPS_CUDA AUTO CACHE STRING
+  "Build the CUDA kernels: ON, OFF, AUTO to follow nvcc, or PYPI to take nvcc from PyPI")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -77,6 +78,11 @@ if(JAXOPS_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
   check_language(CUDA)
   set(JAXOPS_CUDA "${CMAKE_CUDA_COMPILER}")
+elseif(JAXOPS_CUDA STREQUAL "PYPI")
+  find_python_package(nvidia.cu13)
+  set(CMAKE_CUDA_COMPILER "${nvidia.cu13_ROOT}/bin/nvcc")
+  # This nvcc looks for its libraries in lib64.
+  string(APPEND CMAKE_CUDA_FLAGS " -L${nvidia.cu13_ROOT}/lib")
 endif()
 if(JAXOPS_CUDA)
   # sm_80 code runs on every 8.x GPU, and GPUs after sm_90 compile its PTX.

@@ -8,7 +8,9 @@ import re
 import jax
 import jaxlib
 
-HOW_TO_GET_CUDA = "To get them, put nvcc on PATH and reinstall jaxops with JAXOPS_CUDA=ON."
+HOW_TO_GET_CUDA = (
+    "To get them, reinstall jaxops with JAXOPS_CUDA=ON, or JAXOPS_CUDA=PYPI if you have no nvcc."
+)
 
 cpu = importlib.import_module("jaxops._cpu")
 cuda = importlib.import_module("jaxops._cuda") if importlib.util.find_spec("jaxops._cuda") else None
