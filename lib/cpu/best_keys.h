@@ -21,32 +21,33 @@ class BestKeys {
     keys_.resize(std::max<size_t>(keys_.size(), capacity_));
   }
 
-  // Starts again with rows * count keys. The k-th highest of a few bucket maxima is a cut-off that
-  // leaves little to sort. Neighbours go to different buckets, so sorted input is no slower.
+  // Starts again with rows * count keys. Their ranks alone, which are cheap to find and compare,
+  // rule out most of them.
   template <class KeyAt>
   void reset_with(int64_t k, int64_t rows, int64_t count, KeyAt key_at) {
     reset(k, Key{});
-    const int64_t buckets = 2 * k + 1;
-    if (rows * count > 2 * buckets) {
-      Key* maxima = keys_.data();
-      std::fill_n(maxima, buckets, Key{});
-      for (int64_t row = 0, bucket = 0; row < rows; ++row) {
-        for (int64_t i = 0; i < count;) {
-          const int64_t run = std::min(count - i, buckets - bucket);
-          for (int64_t j = 0; j < run; ++j) {
-            const Key key = key_at(row, i + j);
-            maxima[bucket + j] = key > maxima[bucket + j] ? key : maxima[bucket + j];
-          }
-          i += run;
-          bucket = bucket + run == buckets ? 0 : bucket + run;
-        }
-      }
-      size_ = buckets;
-      trim();
-      size_ = 0;
+    if (rows * count <= 2 * (2 * k + 1)) {
+      for (int64_t row = 0; row < rows; ++row)
+        offer(0, count, [&](int64_t i) { return key_at(row, i); });
+      return;
     }
+    ranks_.resize(rows * count);
     for (int64_t row = 0; row < rows; ++row) {
-      offer(0, count, [&](int64_t i) { return key_at(row, i); });
+      Rank* __restrict ranks = &ranks_[row * count];
+      for (int64_t i = 0; i < count; ++i) ranks[i] = key_at(row, i).rank();
+    }
+    cutoff_ = Key::lowest_with(reached_by_k());
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t begin = 0; begin < count; begin += kPiece) {
+        const Rank *ranks = &ranks_[row * count + begin], cutoff = cutoff_.rank();
+        uint8_t kept[kPiece];
+        int64_t size = 0;
+        for (int64_t i = 0; i < std::min(kPiece, count - begin); ++i) {
+          kept[size] = i;
+          size += ranks[i] >= cutoff;
+        }
+        offer(0, size, [&](int64_t i) { return key_at(row, begin + kept[i]); });
+      }
     }
   }
 
@@ -81,7 +82,32 @@ class BestKeys {
   }
 
  private:
-  static constexpr int64_t kFew = sizeof(Key) > 8 ? 12 : 24;
+  using Rank = decltype(Key{}.rank());
+  static constexpr int64_t kFew = sizeof(Key) > 8 ? 12 : 24, kPiece = 256;
+
+  // The k-th highest of a few bucket maxima. Neighbours go to different buckets, so it is as tight
+  // for sorted input.
+  Rank reached_by_k() {
+    const int64_t buckets = 2 * k_ + 1, size = ranks_.size();
+    maxima_.assign(ranks_.begin(), ranks_.begin() + buckets);
+    Rank* __restrict maxima = maxima_.data();
+    for (int64_t first = buckets; first < size; first += buckets) {
+      const Rank* ranks = &ranks_[first];
+      for (int64_t i = 0; i < std::min(buckets, size - first); ++i)
+        maxima[i] = larger(maxima[i], ranks[i]);
+    }
+    if (buckets > 64) {
+      std::nth_element(maxima, maxima + k_ - 1, maxima + buckets, std::greater<>());
+      return maxima[k_ - 1];
+    }
+    Rank best = 0;
+    for (int64_t i = 0; i < buckets; ++i) {
+      int32_t reaching = 0;
+      for (int64_t j = 0; j < buckets; ++j) reaching += maxima[j] >= maxima[i];
+      best = larger(best, maxima[i] & -Rank{reaching >= k_});
+    }
+    return best;
+  }
 
   // Counts the keys above each, which needs no branches.
   void sort_few() {
@@ -106,6 +132,7 @@ class BestKeys {
   }
 
   std::vector<Key> keys_;
+  std::vector<Rank> ranks_, maxima_;
   int64_t k_, size_, capacity_;
   Key cutoff_;
 };

@@ -1,5 +1,6 @@
 #include <cfenv>
 
+#include "cpu/rows.h"
 #include "cpu/run.h"
 #include "cpu/simd.h"
 
@@ -21,15 +22,24 @@ class KeepSubnormals {
 
 template <class T>
 void run_elements(const Gelu& p, int64_t begin, int64_t end) {
-  const GeluRow<T> kernel = float_kernels<T>().gelu_row;
-  const T* tangent = static_cast<const T*>(p.tangent);
-  for (int64_t row = begin / p.n, column = begin % p.n; begin < end; ++row, column = 0) {
-    const int64_t size = p.bias.data ? smaller(p.n - column, end - begin) : end - begin;
-    kernel(static_cast<const T*>(p.x) + begin, p.bias.data ? p.bias.row<T>(row) + column : nullptr,
-           tangent ? tangent + begin : nullptr, size, p.approximate,
-           static_cast<T*>(p.out) + begin);
+  const auto run_span = [&](int64_t size, const T* bias) {
+    const T* tangent = p.tangent ? static_cast<const T*>(p.tangent) + begin : nullptr;
+    float_kernels<T>().gelu_row(static_cast<const T*>(p.x) + begin, bias, tangent, size,
+                                p.approximate, static_cast<T*>(p.out) + begin);
     begin += size;
+  };
+  if (!p.bias.data) return run_span(end - begin, nullptr);
+
+  // Short rows would leave vectors half empty, so their bias is repeated to cover several.
+  constexpr int64_t kSpan = 512;
+  if (p.n < kSpan && end - begin > kSpan && p.bias.is_same_for_all_rows()) {
+    T repeated[2 * kSpan];
+    repeat_pattern(reinterpret_cast<char*>(repeated), sizeof(repeated),
+                   static_cast<const char*>(p.bias.data), p.n * sizeof(T), 0);
+    while (begin < end) run_span(smaller(kSpan, end - begin), repeated + begin % p.n);
   }
+  for (int64_t row = begin / p.n, column = begin % p.n; begin < end; ++row, column = 0)
+    run_span(smaller(p.n - column, end - begin), p.bias.row<T>(row) + column);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <pybind11/stl.h>
 
+#include "cpu/pages.h"
 #include "cpu/run.h"
 #include "cpu/simd.h"
 #include "cuda/attention_plan.h"
@@ -13,6 +14,13 @@ namespace jaxops::ffi {
 struct CpuBackend {
   using Context = xla::ffi::ThreadPool;
   static constexpr std::initializer_list<xla::ffi::Traits> kTraits{};
+
+  static void prepare(xla::ffi::RemainingRets results) {
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (auto result = results.get<xla::ffi::AnyBuffer>(i); result.has_value())
+        cpu::prefer_huge_pages((*result)->untyped_data(), (*result)->size_bytes());
+    }
+  }
 
   template <class Problem>
   static void run(const Problem& problem, Workspace, xla::ffi::ThreadPool pool) {

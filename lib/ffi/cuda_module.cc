@@ -8,6 +8,8 @@ struct CudaBackend {
   static constexpr std::initializer_list<xla::ffi::Traits> kTraits{
       xla::ffi::Traits::kCmdBufferCompatible};
 
+  static void prepare(xla::ffi::RemainingRets) {}
+
   template <class Problem>
   static void run(const Problem& problem, Workspace workspace, cudaStream_t stream) {
     const cudaError_t error = cuda::launch(problem, workspace, stream);

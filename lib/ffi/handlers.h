@@ -1,5 +1,5 @@
 // Binds every op to XLA for one back end. A back end names its execution context, its handlers'
-// traits, and how it runs a problem.
+// traits, and how it prepares results and runs a problem.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -22,6 +22,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame) {
     };
     try {
       const Call call(operands, results, attributes);
+      Backend::prepare(results);
       Backend::run(op.parse(call), call.workspace(op.result_count), context);
       return Error::Success();
     } catch (const std::invalid_argument& error) {
