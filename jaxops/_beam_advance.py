@@ -103,7 +103,7 @@ def _reference(
     t = before.steps + 1
     penalties = jnp.asarray(np.arange(1.0, max_steps + 1) ** length_penalty, np.float32)
     penalty = penalties[before.steps]
-    stops = (t == max_steps) | jnp.any(ids[:, None] == eos_ids, axis=1)
+    stops = (t == max_steps) | jnp.any(ids[:, None] == eos_ids[None], axis=1)
 
     idle = BeamStep(jnp.zeros_like(own), jnp.full(beams, -np.inf, np.float32), own)
     slots = jnp.where(stops, beams, jnp.cumsum(~stops) - 1)

@@ -32,7 +32,7 @@ class Constraints(NamedTuple):
             float(penalty),
             _checks.static_int("no_repeat_ngram_size", ngram, 0, _checks.INT32_MAX),
             _checks.static_int("min_new_tokens", min_new_tokens, 0),
-            _checks.static_ints("suppress_tokens", suppressed),
+            _checks.static_ints("suppress_tokens", () if suppressed is None else suppressed),
         )
 
 
@@ -56,11 +56,17 @@ class Chooser:
         penalty, ngram, minimum, suppressed = constraints
         self.tree, self.process, self.prompt, self.max_steps = tree, process, prompt, max_steps
         self.banned = np.array(suppressed + (eos_ids if minimum else ()), np.int32)
-        min_length = prompt.shape[1] + min(minimum, max_steps)
+        if minimum and jax.export.is_symbolic_dim(prompt.shape[1]):
+            raise ValueError(f"min_new_tokens needs a prompt of static length, got {prompt.shape}")
+        min_length = prompt.shape[1] + min(minimum, max_steps) if minimum else 0
         self.rules = Rules(
             penalty, ngram, len(suppressed), min_length, tree.most_children if tree else 0
         )
         self.reads_tokens = bool(penalty != 1 or ngram or process)
+
+    def _column(self, t: jax.Array) -> jax.Array:
+        """Where step `t` writes its token, after all that it can read."""
+        return t + jnp.asarray(self.prompt.shape[1] - 1, np.int32)
 
     def start(self, beams: int) -> Trail:
         tokens = per_item(self.prompt, np.int32(0), 0)
@@ -86,7 +92,7 @@ class Chooser:
     ) -> BeamStep:
         """The best `k` of step `t`, for logits of shape `[batch, beams, vocab]`."""
         tokens = trail.tokens.reshape(*scores.shape, trail.tokens.shape[1])
-        operands: list[Any] = [tokens, t + np.int32(self.prompt.shape[1] - 1), self.banned]
+        operands: list[Any] = [tokens, self._column(t), self.banned]
         if self.tree and trail.nodes is not None:
             operands += [trail.nodes.reshape(scores.shape), self.tree.first_child, self.tree.tokens]
         if self.process:
@@ -107,9 +113,10 @@ class Chooser:
     def follow(self, trail: Trail, running: BeamStep, t: jax.Array) -> Trail:
         tokens, nodes = trail
         if self.reads_tokens:
-            column = t + np.int32(self.prompt.shape[1] - 1)
             tokens = reorder(tokens, running.parent_idx)
-            tokens = lax.dynamic_update_index_in_dim(tokens, running.ids.ravel(), column, 1)
+            tokens = lax.dynamic_update_index_in_dim(
+                tokens, running.ids.ravel(), self._column(t), 1
+            )
         if self.tree and nodes is not None:
             nodes = reorder(nodes, running.parent_idx)
             nodes = _prefix_tree.descend(self.tree, nodes, running.ids.ravel())

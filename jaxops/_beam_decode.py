@@ -80,7 +80,9 @@ def _reference(
     time, _, beams = ids.shape
     if ids.size == 0:
         return [ids]
-    unused = jnp.arange(time)[:, None, None] >= (time if lengths is None else lengths[:, None])
+    unused = jnp.arange(time)[:, None, None] >= (
+        time if lengths is None else lengths[None, :, None]
+    )
 
     def step_back(beam: jax.Array, step: Any) -> tuple[jax.Array, Any]:
         step_ids, step_parents, skipped = step
@@ -89,7 +91,7 @@ def _reference(
         parent = jnp.where(skipped, beam, jnp.where(lost, -1, parent))
         return parent, (jnp.where(lost, -1, token), lost)
 
-    last = jnp.zeros_like(parents[0]) + jnp.arange(beams, dtype=np.int32)
+    last = jnp.zeros_like(parents[0]) + jnp.arange(beams, dtype=np.int32)[None]
     _, (paths, lost) = lax.scan(step_back, last, (ids, parents, unused), reverse=True)
     if end_id is None:
         return [paths]

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops import _beam_advance, _beam_state, _sharding
+from jaxops import _beam_advance, _beam_layout, _beam_state, _sharding
 from jaxops._beam_advance import EarlyStopping, SearchRecord
 from jaxops._beam_constraints import Chooser, Constraints, Trail
+from jaxops._beam_layout import Layout
 from jaxops._beam_state import BatchAxes, Leaves
 from jaxops._prefix_tree import PrefixTree
 from jaxops._sharding import Shards, per_item
@@ -54,7 +55,7 @@ class Program(NamedTuple):
     process: Any
     axes: BatchAxes
     changing_axes: BatchAxes
-    varying: frozenset[Any]
+    layouts: tuple[Layout, ...]  # of the prompt and each array of the state, or none off a mesh
 
 
 class _Beams(NamedTuple):
@@ -67,20 +68,18 @@ class _Beams(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def start(
-    prompt: jax.Array, leaves: Leaves, axes: BatchAxes, options: Options, varying: frozenset[Any]
-) -> tuple[jax.Array, Leaves]:
-    """The first arguments of `step`."""
+    prompt: jax.Array, leaves: Leaves, axes: BatchAxes, beams: int, layouts: Sequence[Layout]
+) -> tuple[jax.Array, jax.Array, Leaves]:
+    """The prompt as it is laid out, and the first arguments of `step`."""
+    if layouts:
+        prompt, leaves = _beam_layout.impose(layouts, (prompt, leaves))
     last = prompt[:, -1].astype(np.int32)
-    tokens, *leaves = _beam_state.expand_to_beams([last, *leaves], [0, *axes], options.beams)
-    return _vary(tokens, leaves, varying, options)
+    tokens, *leaves = _beam_state.expand_to_beams([last, *leaves], [0, *axes], beams)
+    return prompt, tokens, _laid_out(leaves, layouts)
 
 
-def _vary(
-    beams: Any, leaves: Leaves, varying: frozenset[Any], options: Options
-) -> tuple[Any, Leaves]:
-    """All shards of the vocabulary choose the same beams."""
-    choosing = varying.difference(options.vocab_axes)
-    return _sharding.vary_over(choosing, beams), _sharding.vary_over(varying, leaves)
+def _laid_out(leaves: Leaves, layouts: Sequence[Layout]) -> Leaves:
+    return _beam_layout.impose(layouts[1:], leaves) if layouts else leaves
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -95,9 +94,14 @@ def search(
     (weights, process_consts), leaves = lax.stop_gradient((consts, leaves))
     width, eos_count = options.beams, len(options.eos_ids)
     structure: Any = jax.tree.structure(leaves)
+    prompt, tokens, leaves = start(prompt, leaves, program.axes, width, program.layouts)
+    as_prompt = functools.partial(_sharding.vary_over, _sharding.varying_axes(prompt))
 
     def process(*args: jax.Array) -> jax.Array:
-        return jax.core.eval_jaxpr(program.process, process_consts, *args)[0]
+        given = [Layout.of(x.aval) for x in program.process.invars]
+        return jax.core.eval_jaxpr(
+            program.process, process_consts, *map(Layout.impose, given, args)
+        )[0]
 
     chooser = Chooser(
         options.constraints,
@@ -116,7 +120,7 @@ def search(
         (tokens, scores, trail, record, sums), leaves = carry
         logits, *flat = jax.core.eval_jaxpr(program.step, weights, tokens, *jax.tree.leaves(leaves))
         logits = logits.astype(np.float32) if logits.dtype == np.float64 else logits
-        logits = logits.reshape(*scores.shape, logits.shape[1])
+        logits = as_prompt(logits).reshape(*scores.shape, logits.shape[1])
         shards = Shards.of("vocab_axis_name", options.vocab_axes, logits.shape[2])
         # Enough that a full set of beams runs on, even if every beam offers every end token.
         wanted = min(max(2, 1 + eos_count), shards.size) * width
@@ -136,14 +140,13 @@ def search(
         leaves = _beam_state.follow_parents(
             structure.unflatten(flat), program.changing_axes, running.parent_idx
         )
-        return _vary(beams, leaves, program.varying, options)
+        return as_prompt(beams), _laid_out(leaves, program.layouts)
 
-    tokens, leaves = start(prompt, leaves, program.axes, options, program.varying)
     only_first = np.where(np.arange(width) == 0, 0, -np.inf).astype(np.float32)
     record = _beam_advance.empty_record(prompt, width, options.max_steps)
     sums = record.history_ids.astype(np.float32) if options.returns_log_probs else None
     beams = _Beams(tokens, per_item(prompt, only_first, width), chooser.start(width), record, sums)
-    beams, _ = _repeat(advance, _vary(beams, leaves, program.varying, options), options)
+    beams, _ = _repeat(advance, (as_prompt(beams), leaves), options)
     return _result(beams, options)
 
 
@@ -187,8 +190,9 @@ def _result(beams: _Beams, options: Options) -> BeamSearchResult | BeamSearchRes
 
     # A hypothesis was a running beam until its last token, which only its score holds.
     bits = _beam_advance.along_finished(record, beams.sums.view(np.int32), count)
-    totals = scores * lengths.astype(np.float32) ** np.float32(options.length_penalty)
-    is_last = jnp.arange(1, options.max_steps + 1) == lengths[..., None]
-    sums = jnp.where(is_last, totals[..., None], bits.view(np.float32))
+    penalties = jnp.maximum(lengths, 1).astype(np.float32) ** np.float32(options.length_penalty)
+    totals = scores * penalties
+    is_last = jnp.arange(1, options.max_steps + 1, dtype=np.int32)[None, None] == lengths[..., None]
+    sums = jnp.where(is_last, totals[..., None], jnp.where(generated, bits, 0).view(np.float32))
     earlier = jnp.pad(sums[..., :-1], ((0, 0), (0, 0), (1, 0)))
     return BeamSearchResultWithLogProbs(*result, jnp.where(generated, sums - earlier, 0))

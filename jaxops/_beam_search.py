@@ -1,21 +1,19 @@
-"""beam_search: its arguments are checked and its functions traced here."""
+"""beam_search: its arguments are checked here."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence, Sized
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops import _beam_loop, _beam_state, _checks, _sharding
+from jaxops import _beam_loop, _beam_state, _beam_trace, _checks
 from jaxops._beam_advance import EarlyStopping
 from jaxops._beam_constraints import Constraints
 from jaxops._beam_loop import Options
+from jaxops._beam_trace import Process, Step
 from jaxops._prefix_tree import PrefixTree
 from jaxops._sharding import Shards
-
-Step = Callable[[jax.Array, Any], tuple[jax.Array, Any]]
-Process = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def beam_search(
@@ -96,34 +94,36 @@ def beam_search(
         if vocab_axis_name is None
         else Shards.of("vocab_axis_name", vocab_axis_name, 1).names,
     )
-    prompt = _checks.integers("prompt", _checks.array("prompt", prompt))
-    if prompt.ndim != 2 or prompt.shape[1] == 0:
-        raise ValueError(f"prompt must have shape [batch, length >= 1], got {prompt.shape}")
+    prompt = _checked_prompt(prompt)
     _checks.indexable(
         "the prompt's length plus max_new_tokens", prompt.shape[1] + options.max_steps
     )
     _check_allowed(allowed, options)
     leaves, axes, structure = _beam_state.flatten_state(state, state_axes, prompt.shape[0])
 
-    # Arrays that `step` and `process` close over become arguments. As constants of the program, a
-    # model's weights would be copied into it and slow its compilation.
-    varying = None
-    inputs: Any = prompt, leaves, allowed
-    while varying != (varying := _sharding.varying_axes(inputs)):
-        started = _beam_loop.start.trace(prompt, leaves, axes, options, varying).jaxpr.out_avals
-        types: Any = jax.tree.structure((prompt, leaves))
-        tokens, expanded = types.unflatten(started)
-        state = structure.unflatten(expanded)
-        model, results = jax.make_jaxpr(step, return_shape=True)(tokens, state)
-        _check_step(results, tokens, state, options, allowed)
-        processor = process and _trace_process(process, model.out_avals[0], tokens, prompt, options)
-        consts = model.consts, processor.consts if processor else []
-        inputs = inputs, consts
-    changing = _beam_state.changing_axes(model.jaxpr, state, axes, options.max_steps)
-    program = _beam_loop.Program(
-        model.jaxpr, processor and processor.jaxpr, axes, changing, varying
+    program, consts = _beam_trace.trace(
+        step, process, prompt, leaves, axes, structure, allowed, options
     )
     return _beam_loop.search(consts, prompt, leaves, allowed, program, options)
+
+
+def _checked_prompt(given: Any) -> jax.Array:
+    is_nested = isinstance(given, list | tuple) and all(isinstance(x, Sized) for x in given)
+    if is_nested and len(lengths := set(map(len, given))) > 1:
+        raise ValueError(
+            f"prompt must have rows of one length, padded on the left with -1, got {lengths}"
+        )
+    prompt = _checks.integers("prompt", _checks.array("prompt", given))
+    if prompt.ndim != 2 or prompt.shape[1] == 0:
+        raise ValueError(f"prompt must have shape [batch, length >= 1], got {prompt.shape}")
+    # Reading a prompt that is on a device would make the caller wait for it.
+    if all(isinstance(x, int | np.integer | np.ndarray) for x in jax.tree.leaves(given)):
+        real = np.asarray(given) >= 0
+        if (rows := np.flatnonzero(real.any(axis=1) & ~real[:, -1])).size:
+            raise ValueError(
+                f"prompt must be padded on the left, but row {rows[0]} ends in padding"
+            )
+    return prompt
 
 
 def _early_stopping(value: Any) -> EarlyStopping:
@@ -148,41 +148,3 @@ def _check_allowed(tree: Any, options: Options) -> None:
             f"max_new_tokens must be {'' if tree.eos_id is None else 'at least '}{tree.depth}, the "
             f"length of the longest sequence in allowed, got {options.max_steps}"
         )
-
-
-def _trace_process(
-    process: Process, logits: Any, tokens: Any, prompt: Any, options: Options
-) -> Any:
-    log_probs = logits.update(dtype=np.dtype(np.float32), weak_type=False)
-    history = tokens.update(shape=(*tokens.shape, prompt.shape[1] + options.max_steps))
-    t = jax.ShapeDtypeStruct((), np.int32)
-    traced, result = jax.make_jaxpr(process, return_shape=True)(log_probs, history, t)
-    if getattr(result, "shape", None) != logits.shape or result.dtype not in _checks.FLOATS:
-        raise ValueError(f"process must return floats of shape {logits.shape}, got {result}")
-    return traced
-
-
-def _check_step(
-    results: Any, tokens: Any, state: Any, options: Options, allowed: PrefixTree | None
-) -> None:
-    if not (
-        isinstance(results, tuple | list) and len(results) == 2 and hasattr(results[0], "shape")
-    ):
-        raise TypeError(f"step must return (logits, state), got {jax.tree.structure(results)}")
-    logits, new_state = results
-    if logits.ndim != 2 or logits.shape[:1] != tokens.shape or logits.shape[1] == 0:
-        raise ValueError(
-            f"step must return logits of shape [batch * num_beams = {tokens.shape[0]}, vocab], "
-            f"got {logits.shape}"
-        )
-    if logits.dtype not in _checks.FLOATS:
-        raise TypeError(f"step must return logits of a float dtype, got {logits.dtype}")
-    vocab = Shards.of("vocab_axis_name", options.vocab_axes, logits.shape[1]).size
-    for name, token in {
-        "eos_id": max(options.eos_ids, default=0),
-        "suppress_tokens": max(options.constraints.suppressed, default=0),
-        "each token of allowed": allowed.highest_token if allowed else 0,
-    }.items():
-        if token >= vocab:
-            raise ValueError(f"{name} must be below the vocabulary size {vocab}, got {token}")
-    _beam_state.check_unchanged(state, new_state)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxops import _checks
 from jaxops._expand import expand
-from jaxops._kv_cache import KVCache
+from jaxops._kv_cache import BATCH_AXES, KVCache
 from jaxops._reorder import reorder
 
 # Arrays, and caches taken whole.
@@ -68,7 +68,13 @@ def _batch_axis(name: str, shape: tuple[int, ...], axis: Any, batch: int) -> int
     return axis
 
 
-def changing_axes(model: Any, state: Any, axes: BatchAxes, steps: int) -> BatchAxes:
+def axes_of_arrays(leaves: Leaves, axes: BatchAxes) -> list[int | None]:
+    """The batch axis of each array, those inside caches too."""
+    nested = [BATCH_AXES if _is_cache(x) else [axis] for x, axis in zip(leaves, axes, strict=True)]
+    return [axis for axes in nested for axis in axes]
+
+
+def changing_axes(model: Any, state: Any, axes: BatchAxes) -> BatchAxes:
     """`axes`, with None for leaves that the jaxpr of `step` returns as they came.
 
     Those are the same in all of an item's beams, and need no reordering.
@@ -76,15 +82,17 @@ def changing_axes(model: Any, state: Any, axes: BatchAxes, steps: int) -> BatchA
     structure: Any = jax.tree.structure(state)
     pairs = zip(model.invars[1:], model.outvars[1:], strict=True)
     flags = structure.unflatten(given is not returned for given, returned in pairs)
-    named = jax.tree.leaves_with_path(state, _is_cache)
     changes = [x.length if _is_cache(x) else x for x in jax.tree.leaves(flags, _is_cache)]
-    for (path, leaf), changed in zip(named, changes, strict=True):
-        if changed and _is_cache(leaf) and 0 < leaf.capacity < steps:
-            raise ValueError(
-                f"state{jax.tree_util.keystr(path)} must have a capacity of at least "
-                f"max_new_tokens = {steps}, got {leaf.capacity}"
-            )
     return tuple(axis if changed else None for axis, changed in zip(axes, changes, strict=True))
+
+
+def changing_caches(state: Any, changing: BatchAxes) -> dict[str, KVCache]:
+    named = zip(jax.tree.leaves_with_path(state, _is_cache), changing, strict=True)
+    return {
+        f"state{jax.tree_util.keystr(path)}": leaf
+        for (path, leaf), axis in named
+        if _is_cache(leaf) and axis is not None
+    }
 
 
 def check_unchanged(before: Any, after: Any) -> None:

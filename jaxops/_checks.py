@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import jax
@@ -15,7 +15,6 @@ INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4
 INT32_MAX = 2**31 - 1
 # Building a union would take a large part of an eager call's time.
 _ARRAYS = jax.Array, np.ndarray, np.generic, int, float, complex
-_REALS = int, float, np.integer, np.floating
 
 
 def static_int(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
@@ -35,12 +34,14 @@ def static_int(name: str, value: Any, low: int | None = None, high: int | None =
 
 def static_ints(name: str, value: Any) -> tuple[int, ...]:
     """One static integer or several, none negative."""
-    several = isinstance(value, (tuple, Sequence)) or getattr(value, "ndim", 0) == 1
+    several = isinstance(value, (tuple, Sequence, Set)) or getattr(value, "ndim", 0) == 1
     return tuple([static_int(name, each, 0) for each in (value if several else [value])])
 
 
 def static_real(name: str, value: Any) -> float:
-    if not isinstance(value, _REALS) or isinstance(value, bool):
+    if getattr(value, "shape", None) == () and not isinstance(value, jax.core.Tracer):
+        value = value.item()
+    if not isinstance(value, (int, float)) or isinstance(value, bool):
         raise TypeError(f"{name} must be a static number, got {value!r}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
@@ -126,7 +127,7 @@ def indexable(name: str, size: Any, limit: int = INT32_MAX) -> None:
 
 def saturate(values: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Converts integers, keeping those that do not fit out of range rather than wrapping them."""
-    source, target = np.iinfo(values.dtype), np.iinfo(np.dtype(dtype))  # type: ignore[type-var]
+    source, target = jnp.iinfo(values.dtype), jnp.iinfo(dtype)
     if source.max > target.max:
         low, high = np.array([max(source.min, target.min), target.max], values.dtype)
         values = jnp.clip(values, low, high)

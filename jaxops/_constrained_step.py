@@ -64,9 +64,9 @@ def _beam_marks(
         child = begin + jnp.arange(rules.most_children, dtype=np.int32)
         marks = marks.at[places(tokens[child], child < end)].set(0, mode="drop")
 
-    column = jnp.arange(len(history))
+    column = jnp.arange(history.size, dtype=np.int32)
     marks = marks.at[places(history, column < length)].max(_PENALIZED, mode="drop")
-    if 0 < rules.ngram <= len(history):
+    if rules.ngram and (jax.export.is_symbolic_dim(history.size) or rules.ngram <= history.size):
         repeats = (column >= rules.ngram - 1) & (column < length)
         for back in range(1, rules.ngram):
             earlier = jnp.roll(history, back)

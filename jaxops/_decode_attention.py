@@ -103,7 +103,7 @@ def _attend(
     queries = query.astype(dtype).reshape(by_beam).reshape(batch, beams, kv_heads, group, size)
     # As one operand they take XLA one kernel to prepare, not three.
     rows = jnp.concatenate([queries, *map(per_beam, ("key", "value"), fresh)], axis=3)
-    length = cache.length + (layer == 0) if fresh else cache.length
+    length = cache.length + (layer == 0).astype(np.int32) if fresh else cache.length
     attended, *written = (append_op if fresh else attention_op)(
         rows,
         cache.prompt_keys,
@@ -176,7 +176,7 @@ def _reference(
     layers, items, _, capacity, beams, _ = keys.shape
     queries = rows[:, :, :, : bias.shape[2]]
     fresh = (rows[:, :, :, -2], rows[:, :, :, -1]) if _appends(rows, bias) else ()
-    valid = (layer >= 0) & (layer < layers) & (length >= bool(fresh)) & (length <= capacity)
+    valid = (layer >= 0) & (layer < layers) & (length >= int(bool(fresh))) & (length <= capacity)
     positions = jnp.arange(capacity)
 
     def append(cache: jax.Array, rows: jax.Array) -> jax.Array:

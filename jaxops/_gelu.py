@@ -50,7 +50,7 @@ def _signature(*operands: Any, approximate: bool) -> Signature:
 
 def _gate_and_density(x: jax.Array, biases: Sequence[jax.Array], approximate: bool) -> Any:
     """x + bias, the same kept finite, the gate there, and the gate's slope."""
-    x = sum(biases, x.astype(_checks.real_dtype(x.dtype)))
+    x = functools.reduce(jnp.add, (a.astype(_checks.real_dtype(x.dtype)) for a in (x, *biases)))
     finite = jnp.clip(x, -40, 40)
     if approximate:
         rate = 2 * math.sqrt(2 / math.pi)
@@ -70,7 +70,7 @@ def _tangent_reference(
     dx: jax.Array, x: jax.Array, *bias: jax.Array, approximate: bool
 ) -> Sequence[jax.Array]:
     _, finite, gate, density = _gate_and_density(x, bias, approximate)
-    return [(dx * (gate + finite * density)).astype(x.dtype)]
+    return [(dx.astype(gate.dtype) * (gate + finite * density)).astype(x.dtype)]
 
 
 def _declare(name: str, reference: Any, arrays: int) -> Op:

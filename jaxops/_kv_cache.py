@@ -16,6 +16,9 @@ from jaxops._gather import gather_per_item
 from jaxops._sharding import call_on_shards, per_item
 from jaxops._signature import Signature
 
+# Of each of a cache's fields.
+BATCH_AXES = 1, 1, 0, 1, 1, 0, None
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)

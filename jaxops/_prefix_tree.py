@@ -35,13 +35,14 @@ def prefix_tree(sequences: Iterable[Sequence[int]] | Any, eos_id: int | None = N
     """Builds the `allowed` argument of `beam_search`. Call it once, outside `jit`.
 
     Args:
-        sequences: Lists of tokens, or a matrix whose rows are padded with negative numbers.
+        sequences: Lists of tokens, or a matrix whose rows are padded with negative numbers or
+            with `eos_id`.
         eos_id: The search's end token, which is appended to each sequence that lacks it. Without
             one, all sequences have the same length.
     """
     if eos_id is not None:
         eos_id = _checks.static_int("eos_id", eos_id, 0, _checks.INT32_MAX)
-    flat, lengths = _concatenate(sequences)
+    flat, lengths = _concatenate(sequences, eos_id)
     starts = np.cumsum(lengths) - lengths
     if eos_id is None:
         if lengths.min() != lengths.max() or lengths.min() == 0:
@@ -76,7 +77,7 @@ def prefix_tree(sequences: Iterable[Sequence[int]] | Any, eos_id: int | None = N
     return PrefixTree(next(arrays), next(arrays), eos_id, *sizes)
 
 
-def _concatenate(sequences: Any) -> tuple[np.ndarray, np.ndarray]:
+def _concatenate(sequences: Any, eos_id: int | None) -> tuple[np.ndarray, np.ndarray]:
     """All tokens but the padding, and each sequence's length."""
     if isinstance(sequences, jax.core.Tracer):
         raise TypeError("sequences must be concrete: build the tree outside jit, and pass it in")
@@ -96,6 +97,8 @@ def _concatenate(sequences: Any) -> tuple[np.ndarray, np.ndarray]:
     _checks.indexable("each token of sequences", int(flat.max(initial=0)))
     owners = np.repeat(np.arange(len(widths)), widths)
     kept = flat >= 0
+    if eos_id is not None:
+        kept[1:] &= (flat[1:] != eos_id) | (flat[:-1] != eos_id) | (owners[1:] != owners[:-1])
     return flat[kept].astype(np.int64), np.bincount(owners[kept], minlength=len(widths))
 
 

@@ -190,10 +190,11 @@ def _tangent_reference(
 ) -> Sequence[jax.Array]:
     scale, kept = _scale_and_mask(y, extras, form)
     dx, y = (jnp.where(kept, a, 0).astype(_checks.real_dtype(y.dtype)) for a in (dx, y))
+    total = functools.partial(jnp.sum, axis=0, keepdims=True)
     if not form.log:
-        dy = y * (dx - (y * dx).sum(0))
+        dy = y * (dx - total(y * dx))
     else:
-        dy = dx - (jnp.exp(y) * dx.sum(0) if transposed else (jnp.exp(y) * dx).sum(0))
+        dy = dx - (jnp.exp(y) * total(dx) if transposed else total(jnp.exp(y) * dx))
     return [jnp.where(kept, scale * dy, 0).astype(dtype)]
 
 
@@ -222,8 +223,10 @@ def _jvp(results: Any, operands: Any, tangents: Any, *, form: _Form, **params: A
     (y,), (x, *extras), dx = results, operands, tangents[0]
     if form.has_temperature and tangents[1] is not None:
         # A warmer temperature acts as a smaller x.
-        shrink = jnp.where(jnp.isfinite(x), x, 0) * (-tangents[1] / extras[0])
-        dx = shrink if dx is None else dx + shrink
+        shrink = jnp.where(jnp.isfinite(x), x, 0).astype(extras[0].dtype) * (
+            -tangents[1] / extras[0]
+        )
+        dx = shrink if dx is None else dx.astype(shrink.dtype) + shrink
     return tangent_op(dx.astype(y.dtype), y, *extras, form=form, transposed=False, **params)
 
 

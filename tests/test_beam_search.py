@@ -108,7 +108,7 @@ def table(rng):
 
 def search(step, state, prompt=((2,), (3,)), **options):
     options = {"num_beams": 3, "max_new_tokens": 8, "eos_id": 1} | options
-    return jaxops.beam_search(step, state, np.array(prompt), **options)
+    return jaxops.beam_search(step, state, prompt, **options)
 
 
 def test_state_axes_scalars_keys_and_empty_leaves(table):
@@ -226,6 +226,8 @@ def zero_logits(tokens, state):
         ({"length_penalty": np.nan}, ValueError, "length_penalty must be finite"),
         ({"early_stopping": "always"}, ValueError, "early_stopping must be True, False or"),
         ({"prompt": [1, 2]}, ValueError, r"prompt must have shape.*\(2,\)"),
+        ({"prompt": [[1, 2], [3]]}, ValueError, "prompt must have rows of one length"),
+        ({"prompt": [[-1, -1], [3, -1]]}, ValueError, "on the left, but row 1 ends in padding"),
         ({"prompt": [[1.0], [2.0]]}, TypeError, "prompt must have an integer dtype"),
         ({"state": {"h": np.zeros(3)}}, ValueError, r"state\['h'\] must have.*batch size 2"),
         ({"state": {"h": "text"}}, TypeError, r"state\['h'\] must be an array"),

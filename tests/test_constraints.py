@@ -146,6 +146,17 @@ def test_a_tree_is_the_same_from_lists_and_padded_rows_with_or_without_end_token
     want = jaxops.prefix_tree([[4, 2], [], [4], [4, 2]], eos_id=1)
     got = jaxops.prefix_tree(np.array([[4, 1, -1], [-1, 4, 2], [1, -1, -1]]), eos_id=1)
     jax.tree.map(np.testing.assert_array_equal, got, want)
+    got = jaxops.prefix_tree(np.array([[4, 1, 1], [1, 1, 1], [4, 2, 1]]), eos_id=1)
+    jax.tree.map(np.testing.assert_array_equal, got, want)
+
+
+def test_options_may_be_sets_none_and_concrete_scalars(rng):
+    run = functools.partial(
+        search, jnp.asarray(likely_tokens_first(rng, 9)[0]), np.array([[2]]), **SMALL
+    )
+    got = run(suppress_tokens={2, 3}, length_penalty=jnp.float32(2))
+    np.testing.assert_array_equal(got.scores, run(suppress_tokens=[2, 3], length_penalty=2).scores)
+    np.testing.assert_array_equal(run(suppress_tokens=None).scores, run().scores)
 
 
 def test_process_sees_constrained_log_probs_the_tokens_and_the_step(rng):

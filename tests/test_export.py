@@ -1,5 +1,6 @@
 """`jax.export`. Run as a script, this writes to its argument a program for tests/data."""
 
+import functools
 import re
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import jaxops
 from jaxops import _native
 
 STORED = sorted((Path(__file__).parent / "data").glob("*.exported"))
+PLATFORMS = ["cpu", "cuda"] if _native.cuda else ["cpu"]
 every_op = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 
 
@@ -42,7 +44,7 @@ def kernels(*exported):
     return {name for x in exported for name in re.findall(r"@(jaxops_\w+)\(", x.mlir_module())}
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"] if _native.cuda else ["cpu"])
+@pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_symbolic_batch_keeps_the_kernels(name, platform):
     sample = SAMPLES[name]
@@ -62,6 +64,20 @@ def test_round_trip_with_a_symbolic_batch(sample):
     ]
     for given in (args, fewer):
         assert_close(loaded.call(*given), sample.function(*given))
+
+
+@pytest.mark.parametrize(
+    "rules", [{}, {"no_repeat_ngram_size": 2, "repetition_penalty": 2}], ids=str
+)
+def test_a_symbolic_prompt_length(rng, rules):
+    function = functools.partial(search, jnp.float32(rng.normal(size=(2, 7))), **rules)
+    prompts = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, length"), np.int32)
+    loaded = jax.export.deserialize(serialized(function, prompts, platforms=PLATFORMS))
+    for length in (1, 9):
+        prompt = rng.integers(7, size=(2, length), dtype=np.int32)
+        assert_close(loaded.call(prompt), function(prompt))
+    with pytest.raises(ValueError, match="min_new_tokens needs a prompt of static length"):
+        serialized(functools.partial(function, min_new_tokens=2), prompts)
 
 
 def test_caches_and_trees_can_be_arguments_and_results():

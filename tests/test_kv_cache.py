@@ -306,6 +306,22 @@ def test_a_search_refuses_a_cache_that_would_overflow():
         ValueError, match=r"state\['cache'\] must be a cache of the prompt's batch size 1"
     ):
         jaxops.beam_search(step, {"cache": small_cache(capacity=4)}, [[1]], **options)
+    _, used = jaxops.decode_attention(ROWS, small_cache(capacity=4), ROWS, ROWS)
+    with pytest.raises(ValueError, match="= 4 plus the 1 that it holds, got 4"):
+        jaxops.beam_search(step, {"cache": used}, [[1], [1]], **options)
+
+
+@pytest.mark.parametrize("in_state", [True, False])
+def test_a_search_refuses_a_step_that_drops_what_it_appends(in_state):
+    cache = small_cache(capacity=4)
+
+    def step(tokens, state):
+        return jaxops.decode_attention(ROWS, state or cache, ROWS, ROWS)[0][:, 0], state
+
+    with pytest.raises(ValueError, match="step appends to a KVCache but does not return it"):
+        jaxops.beam_search(
+            step, cache if in_state else (), [[1], [1]], num_beams=1, max_new_tokens=4
+        )
 
 
 def test_differentiating_is_refused():

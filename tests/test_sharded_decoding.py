@@ -104,15 +104,15 @@ def test_gradients_over_a_sharded_vocabulary(rng, kind):
     assert_close(run_on_mesh(kind, gradient, args, STEP_SPECS)[0], gradient(*args))
 
 
-def search(unembed, keys, prompt, *, vocab_axis_name=None, **options):
+def search(unembed, keys, prompt, *, vocab_axis_name=None, heads_axis=None, **options):
     """A model whose heads and vocabulary can both be sharded."""
 
     def step(tokens, state):
         cache, total = state
         x = jnp.sin(total + tokens[:, None, None] * jnp.arange(8.0))
         attended, cache = jaxops.decode_attention(x, cache, x, jnp.cos(x))
-        if vocab_axis_name:
-            hidden = jax.lax.psum(attended.sum(axis=1), vocab_axis_name)
+        if axis := heads_axis or vocab_axis_name:
+            hidden = jax.lax.psum(attended.sum(axis=1), axis)
         else:
             hidden = attended.sum(axis=1)
         return hidden @ unembed, (cache, total + attended)
@@ -159,6 +159,57 @@ def test_a_tensor_parallel_search_never_exchanges_logits_or_the_cache(rng, kind,
     got, exchanged, _ = run_on_mesh(kind, function, args, specs, axis_option="vocab_axis_name")
     assert_close(got, function(*args))
     assert exchanged <= 2 * 4 * (6 + 3 * 3)
+
+
+@pytest.mark.parametrize("kind", ["explicit", "manual"])
+@pytest.mark.parametrize("sharded", ["prompt", "state", "weights"])
+@pytest.mark.parametrize("eos_id", [None, 1])
+def test_one_input_with_a_sharded_batch_is_enough(rng, kind, sharded, eos_id):
+    def function(rates):
+        def given(name, value):
+            return value + jnp.zeros_like(rates, value.dtype) if name == sharded else value
+
+        def step(tokens, state):
+            x = jnp.sin(state[0] + tokens[:, None] * jnp.arange(8.0))[:, None]
+            attended, cache = jaxops.decode_attention(x, state[1], x, x)
+            scale = jaxops.expand(rates, (1, 3)).ravel()[:, None] if sharded == "weights" else 3
+            return scale * attended[:, 0], (attended[:, 0], cache)
+
+        keys = jnp.ones((len(rates), 2, 1, 8))
+        state = given("state", jnp.ones((len(rates), 8))), jaxops.kv_cache(keys, keys, capacity=4)
+        prompt = given("prompt", jnp.full((len(rates), 1), 2))
+        options = {"num_beams": 3, "max_new_tokens": 4, "eos_id": eos_id, "return_log_probs": True}
+        return jaxops.beam_search(step, state, prompt, **options)
+
+    rates = rng.uniform(1, 4, (4, 1)).astype(np.float32)
+    got, exchanged, _ = run_on_mesh(kind, function, [rates], [P("data")])
+    assert_close(got, function(rates))
+    assert exchanged <= 1
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_sharded_heads_with_replicated_logits_give_replicated_results(rng, options):
+    def function(*args, axis=None):
+        return search(*args, heads_axis=axis, **options)
+
+    args, specs = search_args(rng, 1000), (P(), P("data", None, "model"), P("data"))
+    got, _, _ = run_on_mesh("manual", function, args, specs, axis_option="axis")
+    assert_close(got, function(*args))
+
+
+def test_a_sharded_vocabulary_leaves_the_state_replicated(rng):
+    def function(unembed, hidden, prompt, axis=None):
+        def step(tokens, hidden):
+            start = jnp.ones((1, 8)) * tokens[:, None]
+            x, _ = jax.lax.scan(lambda x, _: (jnp.sin(x + hidden), None), start, length=2)
+            return x @ unembed, x
+
+        options = {"num_beams": 3, "max_new_tokens": 4, "vocab_axis_name": axis}
+        return jaxops.beam_search(step, hidden, prompt, **options)
+
+    unembed, keys, prompt = search_args(rng, 40)
+    args, specs = (unembed, keys[:, 0, 0], prompt), (P(None, "model"), P("data"), P("data"))
+    assert_close(run_on_mesh("manual", function, args, specs, "axis")[0], function(*args))
 
 
 def test_an_uneven_batch_gives_the_same_tokens(rng):
