@@ -11,6 +11,9 @@ INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 
 # (rows, n, k) on both sides of each change of method.
 EDGES = [
+    (300, 4, 2),
+    (300, 16, 5),
+    (300, 17, 3),
     *[(1, 1, 1), (300, 8, 2), (70, 32, 5), (70, 33, 24), (9, 96, 25), (9, 97, 25), (9, 129, 24)],
     *[
         (600, 256, 8),

@@ -9,6 +9,16 @@
 
 namespace jaxops::cpu {
 
+// For a few distinct keys. Counting those above each needs no branches.
+template <class Key, class Size>
+JAXOPS_INLINE void sort_by_counting(const Key* given, Size size, Key* sorted) {
+  for (int64_t i = 0; i < size; ++i) {
+    int64_t above = 0;
+    for (int64_t j = 0; j < size; ++j) above += given[j] > given[i];
+    sorted[above] = given[i];
+  }
+}
+
 template <class Key>
 class BestKeys {
  public:
@@ -109,15 +119,10 @@ class BestKeys {
     return best;
   }
 
-  // Counts the keys above each, which needs no branches.
   void sort_few() {
     Key given[kFew];
     std::copy_n(keys_.begin(), size_, given);
-    for (int64_t i = 0; i < size_; ++i) {
-      int64_t above = 0;
-      for (int64_t j = 0; j < size_; ++j) above += given[j] > given[i];
-      keys_[above] = given[i];
-    }
+    sort_by_counting(given, size_, keys_.data());
   }
 
   void trim() {

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "cpu/best_keys.h"
+#include "cpu/rows.h"
 #include "cpu/run.h"
 #include "cpu/simd.h"
 #include "cpu/team.h"
@@ -166,12 +167,31 @@ class Selection {
   const bool prunes_;
 };
 
+// Rows this short cost less to sort than to prepare a selection for.
+constexpr int64_t kShortRow = 16;
+
+template <class Ranking, class Size>
+void sort_short_rows(const Ranking ranking, Size n, int64_t begin, int64_t end) {
+  const int64_t k = ranking.problem.k;
+  for (int64_t row = begin; row < end; ++row) {
+    typename Ranking::Key given[kShortRow], sorted[kShortRow];
+    for (int64_t i = 0; i < n; ++i)
+      given[i] = Ranking::key({}, 0, ranking.value(ranking.elements()[row * n + i]), i);
+    sort_by_counting(given, n, sorted);
+    for (int64_t i = 0; i < std::min<int64_t>(k, n); ++i) ranking.write(row * k + i, sorted[i]);
+  }
+}
+
 }  // namespace
 
 void run(const TopK& p, const Threads& threads) {
   if (p.k == 0) return;
   visit_width(p.element_bytes, [&]<class Bits>(Bits) {
-    Selection(ValueRanking<Bits>(p), 1, p.n, p.k).run(p.rows, threads);
+    const ValueRanking<Bits> ranking(p);
+    if (p.n > kShortRow) return Selection(ranking, 1, p.n, p.k).run(p.rows, threads);
+    threads.for_ranges(p.rows, 1 + 0.3 * p.n * p.n, [&](int64_t begin, int64_t end) {
+      visit_constant<1, 2, 4, 8>(p.n, [&](auto n) { sort_short_rows(ranking, n, begin, end); });
+    });
   });
 }
 

@@ -43,6 +43,10 @@ using WidenRow = void (*)(const T* x, int64_t n, Real<T>* out);
 template <class Float>
 using BlankRow = void (*)(const bool* where, int64_t n, Float blank, Float* values);
 
+// The same for a tile of n rows, with a blank for each column.
+template <class Float>
+using BlankColumns = void (*)(const bool* where, int64_t n, const Float* blanks, Float* tile);
+
 // What the softmax kernels take at each step. It is whole vectors of every instruction set.
 constexpr int kSoftmaxWidth = 32;
 
@@ -93,6 +97,7 @@ struct FloatKernels {
   SoftmaxRow<Real<T>> softmax_row;
   SoftmaxColumns<Real<T>> softmax_columns;
   BlankRow<Real<T>> blank_row;
+  BlankColumns<Real<T>> blank_columns;
   GeluRow<T> gelu_row;
   AttendChunk<Real<T>> attend_chunk;
 };

@@ -23,6 +23,7 @@ constexpr FloatKernels<T> kForFloat{summarize_logits<T>,
                                     softmax_row<Real<T>>,
                                     softmax_columns<Real<T>>,
                                     blank_row<Real<T>>,
+                                    blank_columns<Real<T>>,
                                     gelu_row<T>,
                                     attend_chunk<Real<T>>};
 

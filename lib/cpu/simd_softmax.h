@@ -119,13 +119,24 @@ template <class Float>
   }
 }
 
+// On the bits, so that loops over it vectorise.
+template <class Float>
+JAXOPS_INLINE Float kept_or(const bool& keeps, Float value, Float blank) {
+  using Bits = RankOf<Float>;
+  const Bits kept = -Bits{reinterpret_cast<const uint8_t&>(keeps)};
+  return bit_cast<Float>((bit_cast<Bits>(value) & kept) | (bit_cast<Bits>(blank) & ~kept));
+}
+
 template <class Float>
 void blank_row(const bool* where, int64_t n, Float blank, Float* __restrict values) {
-  const auto* bytes = reinterpret_cast<const uint8_t*>(where);
-  for (int64_t i = 0; i < n; ++i) {
-    const RankOf<Float> kept = -RankOf<Float>{bytes[i]};
-    values[i] = bit_cast<Float>((bit_cast<RankOf<Float>>(values[i]) & kept) |
-                                (bit_cast<RankOf<Float>>(blank) & ~kept));
+  for (int64_t i = 0; i < n; ++i) values[i] = kept_or(where[i], values[i], blank);
+}
+
+template <class Float>
+void blank_columns(const bool* where, int64_t n, const Float* blanks, Float* __restrict tile) {
+  for (int64_t first = 0; first < n * kSoftmaxWidth; first += kSoftmaxWidth) {
+    for (int c = 0; c < kSoftmaxWidth; ++c)
+      tile[first + c] = kept_or(where[first + c], tile[first + c], blanks[c]);
   }
 }
 

@@ -76,14 +76,13 @@ class SoftmaxWorker {
         }
       }
     };
+    if (masked) find_kept(rows);
     const auto blank_columns = [&](Float SoftmaxBlanks<Float>::* value, Float* tile) {
       if (!masked) return;
-      for (int c = 0; c < width; ++c) {
-        const Float blank = SoftmaxBlanks<Float>(p_.mode, scales[c]).*value;
-        for (int64_t j = 0; j < n; ++j) {
-          tile[j * kSoftmaxWidth + c] = keeps(rows[c], j) ? tile[j * kSoftmaxWidth + c] : blank;
-        }
-      }
+      Float blanks[kSoftmaxWidth];
+      for (int c = 0; c < kSoftmaxWidth; ++c)
+        blanks[c] = SoftmaxBlanks<Float>(p_.mode, scales[c]).*value;
+      kernels_.blank_columns(kept_.get(), n, blanks, tile);
     };
 
     load(x_, xs_.get());
@@ -104,6 +103,21 @@ class SoftmaxWorker {
  private:
   bool keeps(const Row& row, int64_t j) const {
     return (j < row.length) & (!row.where || row.where[j * p_.where.step]);
+  }
+
+  void find_kept(const Row (&rows)[kSoftmaxWidth]) {
+    const int64_t n = p_.n;
+    if (!kept_) kept_ = std::make_unique_for_overwrite<bool[]>(n * kSoftmaxWidth);
+    int32_t lengths[kSoftmaxWidth];
+    for (int c = 0; c < kSoftmaxWidth; ++c) lengths[c] = rows[c].length;
+    for (int32_t j = 0; j < n; ++j) {
+      bool* __restrict kept = &kept_[j * kSoftmaxWidth];
+      if (p_.where.data) {
+        for (int c = 0; c < kSoftmaxWidth; ++c) kept[c] = keeps(rows[c], j);
+      } else {
+        for (int c = 0; c < kSoftmaxWidth; ++c) kept[c] = j < lengths[c];
+      }
+    }
   }
 
   // The row as the kernel can take it, through `scratch` only if need be.
@@ -127,6 +141,7 @@ class SoftmaxWorker {
   const T *x_, *y_;
   Out* out_;
   std::unique_ptr<Float[]> xs_, ys_;
+  std::unique_ptr<bool[]> kept_;  // of a masked tile
 };
 
 template <class T, class Out>
