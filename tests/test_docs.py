@@ -15,4 +15,7 @@ PAGES = [
 def test_the_code_runs_and_its_assertions_hold(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert "assert " in code
+    if "flax" in code:
+        reason = "Flax imports JAX's internals, and can lag its newest release"
+        pytest.importorskip("flax.nnx", reason=reason, exc_type=ImportError)
     exec(compile(code, str(page), "exec"), {})

@@ -94,6 +94,13 @@ def test_bias(rng, dtype, shape):
         np.testing.assert_allclose(np.float64(got), want, rtol=rtol, atol=rtol / 50)
 
 
+@pytest.mark.parametrize("shape", [(3, 700, 2), (40, 3, 7), (900, 1, 3), (2, 5, 511)])
+def test_a_bias_for_each_mapped_call(rng, shape):
+    x, bias = (rng.standard_normal(s, np.float32) for s in (shape, shape[::2]))
+    for got in Native(jax.vmap(value_and_slope(False)))(x, bias):
+        np.testing.assert_allclose(got, oracles.gelu(x + bias[:, None], False), 1e-5, 2e-7)
+
+
 def test_integers_and_mixed_dtypes_promote():
     np.testing.assert_allclose(jaxops.gelu(1), oracles.gelu(np.float64(1), False)[0], rtol=2e-6)
     assert jaxops.gelu(jnp.ones(2, jnp.bfloat16), bias=jnp.ones(2)).dtype == np.float32

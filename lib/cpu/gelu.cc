@@ -30,16 +30,25 @@ void run_elements(const Gelu& p, int64_t begin, int64_t end) {
   };
   if (!p.bias.data) return run_span(end - begin, nullptr);
 
-  // Short rows would leave vectors half empty, so their bias is repeated to cover several.
+  // Short rows would leave vectors half empty, so a bias that they share is repeated.
   constexpr int64_t kSpan = 512;
-  if (p.n < kSpan && end - begin > kSpan && p.bias.is_same_for_all_rows()) {
+  const int64_t sharing = p.bias.axes && p.bias.strides[0] == 0 ? p.bias.sizes[0].value : 1;
+  while (begin < end) {
+    const int64_t row = begin / p.n, stop = smaller(end, (row / sharing + 1) * sharing * p.n);
+    const T* bias = p.bias.row<T>(row);
     T repeated[2 * kSpan];
-    repeat_pattern(reinterpret_cast<char*>(repeated), sizeof(repeated),
-                   static_cast<const char*>(p.bias.data), p.n * sizeof(T), 0);
-    while (begin < end) run_span(smaller(kSpan, end - begin), repeated + begin % p.n);
+    int64_t available = p.n;
+    if (p.n < kSpan && sharing > 1) {
+      available = smaller(kSpan, stop - begin) + p.n;
+      repeat_pattern(reinterpret_cast<char*>(repeated), available * sizeof(T),
+                     reinterpret_cast<const char*>(bias), p.n * sizeof(T), 0);
+      bias = repeated;
+    }
+    while (begin < stop) {
+      const int64_t column = begin % p.n;
+      run_span(std::min({available - column, stop - begin, larger(kSpan, p.n)}), bias + column);
+    }
   }
-  for (int64_t row = begin / p.n, column = begin % p.n; begin < end; ++row, column = 0)
-    run_span(smaller(p.n - column, end - begin), p.bias.row<T>(row) + column);
 }
 
 }  // namespace
