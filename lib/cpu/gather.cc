@@ -14,13 +14,16 @@ template <class Size>
 void copy_rows(const Gather& p, int64_t begin, int64_t end, int64_t offset, Size bytes) {
   const RowPicks picks = p.picks;
   const int64_t row_bytes = p.row_bytes;
+  const auto copy_wide_row = simd_kernels().copy_wide_row;
   char* out = static_cast<char*>(p.out) + begin * row_bytes + offset;
   for (int64_t table = begin / picks.m; begin < end; ++table) {
     const char* rows = static_cast<const char*>(p.table) + table * picks.n * row_bytes + offset;
     const int64_t to_index = (table / picks.outer - table) * picks.m;
     for (const int64_t stop = std::min(end, (table + 1) * picks.m); begin < stop; ++begin) {
       const int64_t row = picks.row(begin + to_index);
-      if (row >= 0) [[likely]] {
+      if (row >= 0 && bytes >= kWideRowBytes) {
+        copy_wide_row(out, rows + row * row_bytes, bytes);
+      } else if (row >= 0) [[likely]] {
         memcpy(out, rows + row * row_bytes, bytes);
       } else {
         repeat_pattern(out, bytes, reinterpret_cast<const char*>(&p.fill), sizeof(p.fill), 0);

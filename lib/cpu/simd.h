@@ -102,6 +102,8 @@ struct FloatKernels {
   AttendChunk<Real<T>> attend_chunk;
 };
 
+constexpr int64_t kWideRowBytes = 1024;
+
 struct SimdKernels : WidthKernels<uint8_t>,
                      WidthKernels<uint16_t>,
                      WidthKernels<uint32_t>,
@@ -109,7 +111,10 @@ struct SimdKernels : WidthKernels<uint8_t>,
                      FloatKernels<Float16>,
                      FloatKernels<BFloat16>,
                      FloatKernels<float>,
-                     FloatKernels<double> {};
+                     FloatKernels<double> {
+  // Takes at least kWideRowBytes.
+  void (*copy_wide_row)(char* to, const char* from, int64_t bytes);
+};
 
 const SimdKernels& simd_kernels();
 

@@ -4,6 +4,7 @@
 // standard algorithms: the linker keeps one copy of those, and it could be the AVX-512 one.
 #include "cpu/simd.h"
 #include "cpu/simd_attention.h"
+#include "cpu/simd_copy.h"
 #include "cpu/simd_gelu.h"
 #include "cpu/simd_select.h"
 #include "cpu/simd_softmax.h"
@@ -30,7 +31,8 @@ constexpr FloatKernels<T> kForFloat{summarize_logits<T>,
 }  // namespace
 
 extern const SimdKernels JAXOPS_KERNEL_TABLE{
-    kForWidth<uint8_t>, kForWidth<uint16_t>, kForWidth<uint32_t>, kForWidth<uint64_t>,
-    kForFloat<Float16>, kForFloat<BFloat16>, kForFloat<float>,    kForFloat<double>};
+    kForWidth<uint8_t>,  kForWidth<uint16_t>, kForWidth<uint32_t>,
+    kForWidth<uint64_t>, kForFloat<Float16>,  kForFloat<BFloat16>,
+    kForFloat<float>,    kForFloat<double>,   copy_wide_row};
 
 }  // namespace jaxops::cpu
