@@ -1,3 +1,4 @@
+import importlib
 import re
 from pathlib import Path
 
@@ -16,6 +17,9 @@ def test_the_code_runs_and_its_assertions_hold(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert "assert " in code
     if "flax" in code:
-        reason = "Flax imports JAX's internals, and can lag its newest release"
-        pytest.importorskip("flax.nnx", reason=reason, exc_type=ImportError)
+        # Flax imports JAX's internals, and can lag its newest release.
+        try:
+            importlib.import_module("flax.nnx")
+        except (ImportError, AttributeError) as error:
+            pytest.skip(f"Flax cannot be imported: {error}")
     exec(compile(code, str(page), "exec"), {})
