@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     def names(self, axis: int) -> tuple[Any, ...]:
         """The mesh axes that divide `axis`."""
         entry = self.sharding and dict(enumerate(self.sharding.spec)).get(axis)
-        return entry if isinstance(entry, tuple) else (entry,) if entry else ()
+        return _sharding.as_names(entry) if entry else ()
 
     def impose(self, x: jax.Array) -> jax.Array:
         if self.sharding and jax.typeof(x).sharding != self.sharding:

@@ -38,6 +38,11 @@ def per_item(like: jax.Array, value: Any, *shape: int) -> jax.Array:
     return jax.reshard(full, sharding.update(spec=PartitionSpec(*sharding.spec[:1])))
 
 
+def as_names(entry: Any) -> tuple[Any, ...]:
+    """The mesh axes in one entry of a spec."""
+    return entry if isinstance(entry, tuple) else (entry,)
+
+
 class Shards(NamedTuple):
     """The manual mesh axes that divide an array's last axis, and that axis's whole size."""
 
@@ -46,7 +51,7 @@ class Shards(NamedTuple):
 
     @staticmethod
     def of(option: str, names: Any, local_size: int) -> "Shards":
-        names = names if isinstance(names, tuple) else (names,)
+        names = as_names(names)
         try:
             return Shards(names, local_size * lax.axis_size(names))
         except NameError:
@@ -104,7 +109,7 @@ class Placement:
             for axis, entry in zip(axes, sharding.spec, strict=False):
                 if entry is None or axis in placed or axis not in (*signature.independent, split):
                     continue
-                names = entry if isinstance(entry, tuple) else (entry,)
+                names = as_names(entry)
                 piece = -(-sizes[axis] // math.prod(sharding.mesh.shape[name] for name in names))
                 if (
                     self.mesh_axes.isdisjoint(names)

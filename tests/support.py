@@ -38,8 +38,12 @@ def recorded(source, op):
     return pairs
 
 
+def kernels_in(module_text):
+    return re.findall(r"custom_call @(jaxops_\w+)", module_text)
+
+
 def kernel_calls(lowered):
-    return re.findall(r"custom_call @(jaxops_\w+)", lowered.as_text())
+    return kernels_in(lowered.as_text())
 
 
 def largest_collective(text):

@@ -1,7 +1,6 @@
 """`jax.export`. Run as a script, this writes to its argument a program for tests/data."""
 
 import functools
-import re
 import sys
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from op_table import SAMPLES, TREE, assert_close, gradient, search
-from support import all_ops, kernel_calls
+from support import all_ops, kernel_calls, kernels_in
 
 import jaxops
 from jaxops import _native
@@ -41,7 +40,7 @@ def with_symbolic_batch(sample, **options):
 
 
 def kernels(*exported):
-    return {name for x in exported for name in re.findall(r"@(jaxops_\w+)\(", x.mlir_module())}
+    return {name for x in exported for name in kernels_in(x.mlir_module())}
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
