@@ -1,23 +1,21 @@
-"""Turns one declaration of an op into a JAX primitive. Only this file uses JAX's interpreters."""
+"""Turns one declaration of an op into a JAX primitive.
+
+Only this file and `_lowering` use JAX's interpreters.
+"""
 
 import functools
-import itertools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
+from jax.interpreters import ad, batching, xla
 
-from jaxops import _native, _partitioner, _sharding
-from jaxops._sharding import Function, Placement, Shards
-from jaxops._signature import Signature
+from jaxops import _lowering, _sharding
+from jaxops._sharding import Function, Shards
+from jaxops._signature import Signature, items_of, type_like
 
 
 @dataclass(eq=False)
@@ -59,10 +57,7 @@ class Op:
         primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         self.define_batching(self.batch_in_front)
-        mlir.register_lowering(primitive, self._lower_reference)
-        if self.attributes:
-            mlir.register_lowering(primitive, functools.partial(self._lower, False), platform="cpu")
-            mlir.register_lowering(primitive, self._lower_for_cuda, platform="cuda")
+        _lowering.register(self)
 
     def __call__(
         self, *operands: Any, batch_rank: int = 0, shards: Shards | None = None, **params: Any
@@ -72,7 +67,7 @@ class Op:
         across: Function = functools.partial(self._across_shards, batch_rank=batch_rank, **params)
         if shards:
             return across(shards, *operands)
-        signature = self._batched_signature(operands, batch_rank, params)
+        signature = self.batched_signature(operands, batch_rank, params)
         split = (self.split[0], across) if self.split else None
         return _sharding.call_on_shards(bind, signature, operands, split)
 
@@ -142,7 +137,7 @@ class Op:
             if tangents[0] is not None:
                 terms += self(tangents[0], *operands[1:], **params | tangent_params)
             if any(tangent is not None for tangent in tangents[1:]):
-                reference = functools.partial(self._batched_reference, **params)
+                reference = functools.partial(self.batched_reference, **params)
                 terms += _jvp(reference, operands, [None, *tangents[1:]])
             return [functools.reduce(jnp.add, terms)]
 
@@ -155,18 +150,18 @@ class Op:
         self.define_jvp(jvp)
         ad.primitive_transposes[self.primitive] = rule
 
-    def _batched_signature(self, operands: Any, batch_rank: int, params: Any) -> Signature:
-        return self.signature(*_items(operands, batch_rank), **params).batched(batch_rank)
+    def batched_signature(self, operands: Any, batch_rank: int, params: Any) -> Signature:
+        return self.signature(*items_of(operands, batch_rank), **params).batched(batch_rank)
 
     def _abstract_eval(self, *avals: Any, batch_rank: int, **params: Any) -> list[Any]:
-        signature = self._batched_signature(avals, batch_rank, params)
+        signature = self.batched_signature(avals, batch_rank, params)
         sizes = signature.sizes(avals)
         return [
-            _like(avals[0], tuple(sizes[axis] for axis in axes), dtype)
+            type_like(avals[0], tuple(sizes[axis] for axis in axes), dtype)
             for axes, dtype in zip(signature.results, signature.dtypes, strict=True)
         ]
 
-    def _batched_reference(self, *operands: Any, batch_rank: int, **params: Any) -> Any:
+    def batched_reference(self, *operands: Any, batch_rank: int, **params: Any) -> Any:
         batch = operands[0].shape[:batch_rank]
         operands = tuple(jnp.broadcast_to(x, batch + x.shape[batch_rank:]) for x in operands)
         return _over_batch(functools.partial(self.reference, **params), batch_rank)(*operands)
@@ -175,115 +170,6 @@ class Op:
         assert self.split
         across = functools.partial(self.split[1], shards, **params)
         return _over_batch(across, batch_rank)(*operands)
-
-    def _lower_on_shards(self, ctx: Any, *operands: Any, batch_rank: int, **params: Any) -> Any:
-        def on_shards(placement: Placement) -> Function:
-            return functools.partial(self, batch_rank=batch_rank, shards=placement.shards, **params)
-
-        whole = functools.partial(self._batched_reference, batch_rank=batch_rank, **params)
-        signature = self._batched_signature(ctx.avals_in, batch_rank, params)
-        split = self.split[0] if self.split else None
-        return _lower_function(
-            _partitioner.partitioned(whole, on_shards, signature, split), ctx, operands
-        )
-
-    def _lower_reference(self, ctx: Any, *operands: Any, **params: Any) -> Any:
-        return _lower_function(functools.partial(self._batched_reference, **params), ctx, operands)
-
-    def _lower_for_cuda(self, ctx: Any, *operands: Any, **params: Any) -> Any:
-        if _native.cuda:
-            return self._lower(True, ctx, *operands, **params)
-        _warn_of_missing_cuda()
-        return self._lower_reference(ctx, *operands, **params)
-
-    def _runs_on_cuda(self, items: Any, params: Any) -> bool:
-        sizes = self.signature(*items, **params).sizes(items)
-        plans = not any(jax.export.is_symbolic_dim(sizes[axis]) for axis in sizes.keys() - {"item"})
-        return (plans or not self.cuda_workspace_bytes) and self.has_cuda_kernel(*items, **params)
-
-    def _lower(self, cuda: bool, ctx: Any, *operands: Any, batch_rank: int, **params: Any) -> Any:
-        items = _items(ctx.avals_in, batch_rank)
-        partitioned = not _sharding.is_device_local(ctx.module_context.axis_context)
-        if (
-            partitioned
-            and self.follows_partitioner
-            and (meshed := _partitioner.context_with_mesh(ctx))
-        ):
-            return self._lower_on_shards(meshed, *operands, batch_rank=batch_rank, **params)
-        empty = any(0 in aval.shape for aval in (*ctx.avals_in, *ctx.avals_out))
-        if (
-            not self.has_kernel(*items, **params)
-            or any(
-                _broadcast_parts(x, ctx.avals_in[0]) > 4
-                for i, x in enumerate(ctx.avals_in)
-                if self.broadcasts(i)
-            )
-            or (cuda and not self._runs_on_cuda(items, params))
-            or (partitioned and (empty or not self.auto_partitionable(*ctx.avals_in, **params)))
-        ):
-            return self._lower_reference(ctx, *operands, batch_rank=batch_rank, **params)
-
-        if partitioned:
-            signature = self.signature(*items, **params)
-            sizes = signature.sizes(items)
-            inner = [axis for axis in signature.independent if sizes[axis] != 1]
-            batched = signature.batched(batch_rank)
-            shapes = _sharding.without_broadcasts(batched, ctx.avals_in)
-            if inner or shapes != [aval.shape for aval in ctx.avals_in]:
-                bind = functools.partial(
-                    self.primitive.bind, batch_rank=batch_rank + len(inner), **params
-                )
-
-                def rearranged(*xs: jax.Array) -> list[jax.Array]:
-                    full = list(map(jnp.broadcast_to, xs, shapes))
-                    return _sharding.call_with_leading(bind, batched, inner, full)
-
-                return _lower_function(rearranged, ctx, operands)
-
-        results = list(ctx.avals_out)
-        workspace = self.cuda_workspace_bytes if cuda else None
-        if workspace and (size := workspace(*items, **params)) != 0:
-            results.append(_like(results[0], (*results[0].shape[:batch_rank], size), np.uint8))
-        lowering = jax.ffi.ffi_lowering(
-            self.primitive.name,
-            operand_output_aliases=dict(self.aliases),
-            extra_attributes=_partitioning(ctx.avals_in, results, batch_rank)
-            if partitioned
-            else {},
-        )
-        assert self.attributes
-        attributes = {
-            name: np.float64(value) if isinstance(value, float) else np.int64(value)
-            for name, value in self.attributes(*items, **params).items()
-        }
-        attributes["batch_rank"] = np.int64(batch_rank)
-        apart = _kept_apart(operands, list(self.aliases))
-        outputs = lowering(ctx.replace(avals_out=results), *apart, **attributes)
-        return outputs[: len(ctx.avals_out)]
-
-
-def _items(operands: Sequence[Any], batch_rank: int) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(x.shape[batch_rank:], x.dtype) for x in operands]
-
-
-def _kept_apart(operands: Sequence[Any], overwritten: Sequence[int]) -> list[Any]:
-    """Where XLA:GPU fuses a call with a slice, it gives equal operands one buffer, even if the call
-    overwrites them. A new cache's keys and values are equal, and a barrier hides that."""
-    if len(overwritten) < 2:
-        return list(operands)
-    barrier = stablehlo.OptimizationBarrierOp([operands[i] for i in overwritten])
-    hidden = dict(zip(overwritten, barrier.results, strict=True))
-    return [hidden.get(i, x) for i, x in enumerate(operands)]
-
-
-def _lower_function(function: Function, ctx: Any, operands: Any) -> Any:
-    # Which values vary over manual axes was checked when the op was traced. A reference is written
-    # without that in mind.
-    def plain(avals: Any) -> list[Any]:
-        return [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
-
-    ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
-    return mlir.lower_fun(function)(ctx, *operands)
 
 
 def _over_batch(function: Function, batch_rank: int) -> Function:
@@ -301,37 +187,3 @@ def _jvp(function: Function, operands: Sequence[Any], tangents: Sequence[Any]) -
         )
 
     return jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])[1]
-
-
-def _broadcast_parts(operand: Any, full: Any) -> int:
-    """Runs of axes that are all broadcast or all not. The kernels index up to four."""
-    kinds = (size == 1 for size, whole in zip(operand.shape, full.shape, strict=True) if whole != 1)
-    return len(list(itertools.groupby(kinds)))
-
-
-def _like(aval: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    """A type with the mesh and the varying axes of `aval`."""
-    sharding = aval.sharding.update(spec=jax.P())
-    return aval.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
-
-
-def _is_static(avals: Sequence[Any]) -> bool:
-    return not any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape)
-
-
-def _partitioning(operands: Any, results: Any, batch_rank: int) -> dict[str, Any]:
-    frontend = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
-    attributes: dict[str, Any] = {"mhlo.frontend_attributes": ir.DictAttr.get(frontend)}
-    if _is_static(operands):
-        rule = _sharding.batch_sharding_rule(operands, results, batch_rank)
-        attributes["sdy.sharding_rule"] = ir.Attribute.parse(rule)
-    return attributes
-
-
-@functools.cache
-def _warn_of_missing_cuda() -> None:
-    warnings.warn(
-        "This jaxops has no CUDA kernels, so its ops run as slower plain JAX on the GPU. "
-        + _native.HOW_TO_GET_CUDA,
-        stacklevel=1,
-    )

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 Axes = tuple[str, ...]
@@ -11,6 +13,16 @@ Axes = tuple[str, ...]
 
 def axis_names(prefix: str, count: int) -> Axes:
     return tuple(f"{prefix}{i}" for i in range(count))
+
+
+def items_of(operands: Sequence[Any], batch_rank: int) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape[batch_rank:], x.dtype) for x in operands]
+
+
+def type_like(aval: Any, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """A type with the mesh and the varying axes of `aval`."""
+    sharding = aval.sharding.update(spec=jax.P())
+    return aval.update(shape=shape, dtype=np.dtype(dtype), weak_type=False, sharding=sharding)
 
 
 @dataclass(frozen=True)

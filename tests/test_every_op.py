@@ -13,7 +13,7 @@ from jax.test_util import check_grads
 from op_table import SAMPLES, assert_close, float_results, gradient
 from support import all_ops, assert_same_bits, kernel_calls
 
-from jaxops import _native, _primitive
+from jaxops import _lowering, _native
 
 every_op = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 FLOAT_OPS = {name: sample for name, sample in SAMPLES.items() if sample.differentiable}
@@ -133,7 +133,7 @@ def test_cuda_gets_the_kernel(sample):
 
 def test_a_build_without_cuda_warns_once_on_a_gpu(monkeypatch):
     monkeypatch.setattr(_native, "cuda", None)
-    _primitive._warn_of_missing_cuda.cache_clear()
+    _lowering._warn_of_missing_cuda.cache_clear()
     jax.clear_caches()
     with pytest.warns(UserWarning, match="JAXOPS_CUDA=ON") as warned:
         assert not any(kernel_calls(lower_for_cuda(sample)) for sample in SAMPLES.values())
