@@ -224,7 +224,8 @@ def _workspace(*operands: Any, scale: float) -> int:
     (items, beams, heads, _, size), group = operands[0].shape, operands[-1].shape[2]
     rest = beams, group, size, _positions(operands), operands[0].dtype.itemsize
     # Only a batch too small to fill a GPU needs any.
-    batches = range(1, 257) if jax.export.is_symbolic_dim(items) else [items]
+    small = range(1, _native.cpu.MAX_FILLED_MULTIPROCESSORS + 1)
+    batches = small if jax.export.is_symbolic_dim(items) else [items]
     return max(_native.cpu.attention_workspace(batch * heads, *rest) for batch in batches)
 
 

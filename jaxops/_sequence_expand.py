@@ -40,8 +40,8 @@ def sequence_expand(
     if not getattr(x, "shape", ()):
         raise ValueError("x must have an axis of rows, got a scalar")
     _checks.indexable("the number of rows of x", x.shape[0])
-    counts = _sequence_counts.Counts(repeats, offsets, x.shape[0])
-    total = _sequence_counts.static_total("total_rows", total_rows, counts.total_rows())
+    counts = _sequence_counts.checked(repeats, offsets, x.shape[0])
+    total = _sequence_counts.static_total("total_rows", total_rows, counts.total_rows)
     return _sequence_expand(x, counts.arrays, total)
 
 
@@ -52,11 +52,13 @@ def expanded_offsets(
 
     `total_sequences` is needed if `repeats` is traced. Sequences past the true total are empty.
     """
-    counts = _sequence_counts.Counts(repeats, _checks.array("offsets", offsets), None)
+    if offsets is None:
+        raise TypeError("offsets must be an array, got NoneType")
+    counts = _sequence_counts.checked(repeats, offsets, None)
     total = _sequence_counts.static_total(
-        "total_sequences", total_sequences, counts.total_sequences()
+        "total_sequences", total_sequences, counts.total_sequences
     )
-    _checks.indexable("the total of the expanded lengths", counts.total_rows())
+    _checks.indexable("the total of the expanded lengths", counts.total_rows)
     return _expanded_offsets(*counts.arrays, total)
 
 

@@ -188,6 +188,8 @@ def test_concrete_counts_need_no_total_under_jit():
     [
         ({"x": 1.0}, ValueError, "x must have an axis of rows"),
         ({"repeats": [1, -2, 1]}, ValueError, "repeats must not be negative, got -2"),
+        ({"repeats": np.int32([1, 0, -2])}, ValueError, "repeats must not be negative, got -2"),
+        ({"offsets": np.int32([-1, 0, 1, 3])}, ValueError, "offsets must not be negative, got -1"),
         ({"repeats": [1, 1]}, ValueError, r"repeats must have shape \(3,\)"),
         ({"repeats": [1, 1, 2**32]}, ValueError, "each of repeats must be at most"),
         ({"repeats": np.ones(3)}, TypeError, "repeats must have an integer dtype"),

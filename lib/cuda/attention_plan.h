@@ -11,6 +11,8 @@ namespace jaxops::cuda {
 constexpr int kQueryRows = 16;
 // A partial result is its weighted values, then their highest score and total weight, padded.
 constexpr int kPartialExtra = 4;
+// Splits fill at most this many, so that the workspace suits any GPU.
+constexpr int kMaxFilledMultiprocessors = 256;
 
 constexpr bool attention_has_kernel(int64_t size, int64_t positions, int element_bytes) {
   return element_bytes < 8 && size <= 256 && size * element_bytes % 16 == 0 && positions <= 1 << 26;
@@ -42,7 +44,7 @@ struct AttentionPlan {
     return context_bytes - context_bytes / parts >= 96 * 1024 ? parts : 1;
   }
 
-  int64_t workspace_bytes(int64_t multiprocessors = 256) const {
+  int64_t workspace_bytes(int64_t multiprocessors = kMaxFilledMultiprocessors) const {
     const int64_t parts = splits(multiprocessors);
     return parts == 1 ? 0 : blocks * parts * rows() * (size + kPartialExtra) * sizeof(float);
   }

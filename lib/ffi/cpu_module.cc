@@ -7,6 +7,7 @@
 #include "cuda/expansion_plans.h"
 #include "cuda/plans.h"
 #include "cuda/softmax_plan.h"
+#include "ffi/counts.h"
 #include "ffi/handlers.h"
 
 namespace jaxops::ffi {
@@ -34,10 +35,12 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", cpu::instruction_set);
   module.def("use_instruction_set", cpu::use_instruction_set);
+  module.def("total_counts", total_counts);
   module.attr("JAXLIB_VERSION") = JAXOPS_JAXLIB_VERSION;
 
   // What the CUDA kernels take.
   module.def("attention_has_kernel", cuda::attention_has_kernel);
+  module.attr("MAX_FILLED_MULTIPROCESSORS") = cuda::kMaxFilledMultiprocessors;
   module.attr("MAX_REORDERED_BEAMS") = cuda::kMaxReorderedBeams;
 
   // Bytes of CUDA workspace for one item.
