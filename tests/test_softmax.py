@@ -10,12 +10,15 @@ import jaxops
 OPS = ["softmax", "log_softmax", "softmin"]
 # (shape, axis), through every kernel and every way of splitting a row.
 SHAPES = [
-    *[((300, n), 1) for n in (1, 2, 3, 8, 31, 32, 33, 127, 128, 129, 257)],
+    *[((300, n), 1) for n in (1, 2, 3, 8, 31, 32, 33, 63, 127, 128, 129, 257)],
     *[((4099, n), 1) for n in (1, 2, 3, 4, 5, 6, 7, 16, 256)],
     *[((2, 9001, 32), 1), ((3, 600, 40), 1)],
     *[((5, n), 1) for n in (1000, 1025, 4096, 9001, 50257)],
     *[((280, 4099), 1), ((140, 20011), 1), ((2, 2**20 + 1), 1)],
+    *[((1, 425001), 1), ((1, 875001), 1)],
     *[((3, 5, 2), 1), ((7, 100, 3), 1), ((2, 700, 37), 1), ((80, 300, 64), 1), ((9001, 5), 0)],
+    *[((70001, 9), 1), ((20001, 31), 1), ((4001, 197), 1), ((1201, 512), 1), ((140001, 4), 1)],
+    *[((8, 3001), 0), ((21, 40001), 0), ((300001, 2), 0), ((2, 8200, 33), 1)],
 ]
 
 
@@ -96,8 +99,11 @@ def test_row_lengths_and_axes(rng, shape, axis, masked):
 def test_every_pair_of_dtypes(rng, x64, dtype, result):
     for op, shape, axis in [
         ("softmax", (5, 777), 1),
-        ("log_softmax", (70, 9), 1),
+        ("log_softmax", (300, 63), 1),
         ("softmin", (9, 70), 0),
+        ("softmax", (70, 3), 1),
+        ("softmax", (3, 1500), 1),
+        ("softmax", (200, 9), 0),
     ]:
         x = (2 * rng.standard_normal(shape)).astype(dtype)
         check(op, x, axis, result, where=rng.random(shape) < 0.8, temperature=np.float32(1.5))
@@ -116,6 +122,18 @@ def test_masks_that_broadcast(seed):
     check(OPS[seed % 2], rng.standard_normal(shape, np.float32), axis, **masks)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((50, 5), 1), ((3, 70), 1), ((9, 5), 0), ((700, 3), 0)]
+)
+def test_a_temperature_for_each_mapped_call(rng, shape, axis):
+    x, temperatures = rng.standard_normal((3, *shape), np.float32), np.float32([0.5, 1, 3])
+    scaled = x.astype(np.float64) / temperatures[:, None, None]
+    want = np.exp(oracles.masked_log_softmax(scaled, axis + 1, np.ones(x.shape, bool)))
+    mapped = jax.vmap(lambda x, t: jaxops.softmax(x, axis, temperature=t))
+    for got in Native(mapped)(x, temperatures):
+        np.testing.assert_allclose(got, want, **tolerances(np.float32))
+
+
 def test_a_mask_too_intricate_for_the_kernel(rng):
     x, where = rng.standard_normal((2,) * 8, np.float32), rng.random((2, 1) * 4) < 0.8
     np.testing.assert_allclose(
@@ -130,7 +148,9 @@ def test_a_broadcast_mask_is_not_expanded():
 
 
 @pytest.mark.parametrize("op", OPS[:2])
-@pytest.mark.parametrize(("n", "axis"), [(5, 1), (200, 1), (70001, 1), (5, 0), (9001, 0)])
+@pytest.mark.parametrize(
+    ("n", "axis"), [(5, 1), (200, 1), (70001, 1), (5, 0), (9001, 0), (150001, 0)]
+)
 def test_non_finite_and_huge_inputs_agree_with_jax(rng, op, n, axis):
     x = rng.standard_normal((7, n), np.float32)
     x[0, -1], x[1, -1], x[2], x[3, :-1], x[4, :-1] = np.nan, np.inf, -np.inf, -np.inf, -np.inf

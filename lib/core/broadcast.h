@@ -29,15 +29,16 @@ struct Broadcast {
     return true;
   }
 
-  bool is_same_for_all_rows() const { return axes <= 1 && strides[0] == 0; }
+  JAXOPS_INLINE bool is_same_for_all_rows() const { return axes <= 1 && strides[0] == 0; }
 
-  template <class T>
-  JAXOPS_INLINE const T* row(int64_t index) const {
+  template <class T, class Index>
+  JAXOPS_INLINE const T* row(Index index) const {
     const T* first = static_cast<const T*>(data);
+    if (axes <= 1) return first + index * strides[0];
     int axis = 0;
     JAXOPS_NO_UNROLL
     for (; axis < axes - 1; ++axis) {
-      const Quotient<int64_t> split = sizes[axis].divide(index);
+      const Quotient<Index> split = sizes[axis].divide(index);
       first += split.remainder * strides[axis];
       index = split.quotient;
     }

@@ -49,10 +49,19 @@ struct AnyDivisor {
   explicit AnyDivisor(int64_t value) : value(value), narrow(value) {}
 
   JAXOPS_INLINE Quotient<int64_t> divide(int64_t n) const {
-    if (n > INT32_MAX) return {n / value, n % value};
+    if (n > INT32_MAX) [[unlikely]] {
+      const int64_t quotient = rare_quotient(n, value);
+      return {quotient, n - quotient * value};
+    }
     const Quotient<uint32_t> result = narrow.divide(n);
     return {result.quotient, result.remainder};
   }
+
+  // For a number that is known to be below 2^31.
+  JAXOPS_INLINE Quotient<uint32_t> divide(uint32_t n) const { return narrow.divide(n); }
+
+ private:
+  JAXOPS_RARE static int64_t rare_quotient(int64_t a, int64_t b) { return a / b; }
 };
 
 }  // namespace jaxops

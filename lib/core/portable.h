@@ -14,10 +14,14 @@
 // The same for a lambda.
 #define JAXOPS_INLINED __attribute__((always_inline))
 
+// A short kernel spends much of its time fetching instructions, so rare code is kept out of its
+// way.
 #ifdef __CUDA_ARCH__
 #define JAXOPS_NO_UNROLL _Pragma("unroll 1")
+#define JAXOPS_RARE __host__ __device__ __noinline__ inline
 #else
 #define JAXOPS_NO_UNROLL
+#define JAXOPS_RARE JAXOPS_INLINE
 #endif
 
 namespace jaxops {

@@ -35,13 +35,14 @@ struct Softmax {
 
   JAXOPS_INLINE int64_t rows() const { return outer * inner.value; }
 
-  JAXOPS_INLINE int64_t first_of_row(int64_t index) const {
+  template <class Index>
+  JAXOPS_INLINE int64_t first_of_row(Index index) const {
     return index * n - (inner.value > 1 ? inner.divide(index).remainder * (n - 1) : 0);
   }
 
   // Kernels for the last axis say so, and skip a division.
-  template <class Float, bool kLastAxis = false>
-  JAXOPS_INLINE SoftmaxRowInfo<Float> row(int64_t index) const {
+  template <class Float, bool kLastAxis = false, class Index>
+  JAXOPS_INLINE SoftmaxRowInfo<Float> row(Index index) const {
     SoftmaxRowInfo<Float> row{kLastAxis ? index * n : first_of_row(index), static_cast<int32_t>(n),
                               nullptr, negate ? Float{-1} : Float{1}};
     if (length.data) row.length = smaller(larger(*length.row<int32_t>(index), 0), row.length);

@@ -26,6 +26,10 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
+// About as many threads as the GPU runs at once. Work on so few elements is all latency, and
+// finishes soonest with a thread for each.
+inline int64_t few_elements() { return acts_as_sm86 ? 1 : multiprocessors() * 2 * kMaxThreads; }
+
 // Leaves room for a kernel's static shared memory.
 inline int max_dynamic_shared_bytes() {
   if (acts_as_sm86) return kPortableSharedBytes;
@@ -41,10 +45,9 @@ struct Grid {
   static Grid covering(int64_t work, int threads) { return {ceil_div(work, threads), threads}; }
 };
 
-template <class... Parameters, class... Arguments>
-cudaError_t run(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
-                const Arguments&... arguments) {
-  if (grid.blocks == 0) return cudaSuccess;
+// Allows `kernel` what the grid needs, and calls `use` with the launch's configuration.
+template <class Kernel, class Use>
+cudaError_t with_config(Kernel kernel, Grid grid, cudaStream_t stream, Use use) {
   if (grid.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   if (grid.shared_bytes > 24 * 1024) {
     // Always the maximum, so that concurrent launches cannot lower it for each other.
@@ -61,7 +64,31 @@ cudaError_t run(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
                                   .stream = stream,
                                   .attrs = &cluster,
                                   .numAttrs = grid.cluster > 1};
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
+  return use(&config);
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t run(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+                const Arguments&... arguments) {
+  if (grid.blocks == 0) return cudaSuccess;
+  return with_config(kernel, grid, stream, [&](const cudaLaunchConfig_t* config) {
+    return cudaLaunchKernelEx(config, kernel, arguments...);
+  });
+}
+
+// Whether this GPU, and the code that it runs, can hold a cluster of `blocks`.
+template <class Kernel>
+bool fits_cluster(Kernel kernel, int blocks, int threads, int64_t shared_bytes) {
+  cudaFuncAttributes attributes{};
+  cudaFuncGetAttributes(&attributes, kernel);
+  if (attributes.ptxVersion < 90 || acts_as_sm86 || shared_bytes > max_dynamic_shared_bytes())
+    return false;
+  int clusters = 0;
+  with_config(kernel, {blocks, threads, shared_bytes, blocks}, nullptr,
+              [&](const cudaLaunchConfig_t* config) {
+                return cudaOccupancyMaxActiveClusters(&clusters, kernel, config);
+              });
+  return clusters > 0;
 }
 
 // For an op that works in place, where XLA has dropped the aliasing.

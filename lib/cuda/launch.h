@@ -9,8 +9,8 @@
 
 namespace jaxops::cuda {
 
-// Makes any GPU take the paths of the smallest supported one: no clusters, and little shared
-// memory.
+// Makes any GPU take the paths of the smallest supported one: no clusters, little shared memory,
+// and so few threads that no array counts as small.
 inline std::atomic<bool> acts_as_sm86 = false;
 
 // `workspace` must have the size that cuda/plans.h gives for each item.

@@ -1,8 +1,9 @@
 // Chooses a softmax kernel and its launch shape from the row length (see cuda/softmax_plan.h).
 #include "cuda/launch.h"
+#include "cuda/softmax_held.cuh"
+#include "cuda/softmax_packed.cuh"
 #include "cuda/softmax_plan.h"
 #include "cuda/softmax_rows.cuh"
-#include "cuda/softmax_strided.cuh"
 #include "cuda/softmax_tiny.cuh"
 
 namespace jaxops::cuda {
@@ -12,11 +13,9 @@ using Kernel = void (*)(Softmax, TeamShape);
 
 int floor_pow2_log2(int64_t n) { return ceil_log2(std::max<int64_t>(n, 1) + 1) - 1; }
 
-// Whether the code that this GPU runs was compiled with clusters.
-bool has_clusters(Kernel kernel) {
-  cudaFuncAttributes attributes{};
-  cudaFuncGetAttributes(&attributes, kernel);
-  return attributes.ptxVersion >= 90 && !acts_as_sm86;
+// Threads take more elements each only once there are enough threads to fill the GPU.
+int64_t share_of(int64_t total, int64_t least, int64_t most) {
+  return std::clamp(total / few_elements(), least, most);
 }
 
 struct Split {
@@ -24,19 +23,19 @@ struct Split {
   int cluster;
 };
 
-// Splits `size` units of a row, each `unit_bytes` of shared memory, that `blocks` blocks would
-// otherwise take whole. Parts are small enough that several blocks on a multiprocessor overlap
-// their loads, arithmetic and stores, and enough to give each multiprocessor one.
-Split split_rows(Kernel kernel, const Softmax& p, int64_t blocks, int64_t size,
-                 int64_t unit_bytes) {
-  const int64_t part_bytes = (p.inner.value > 1 ? 64 : 40) * 1024, bytes = size * unit_bytes;
-  const int64_t filling = std::min(multiprocessors() / blocks, bytes / 8192);
+// Splits `size` vectors of a row, each `unit_bytes` of shared memory. Parts are small enough that
+// several blocks on a multiprocessor overlap their loads, arithmetic and stores, and enough to give
+// each multiprocessor one.
+Split split_rows(Kernel kernel, const Softmax& p, int64_t size, int64_t unit_bytes) {
+  const int64_t part_bytes = 32 * 1024, bytes = size * unit_bytes;
+  const int64_t filling = std::min(multiprocessors() / p.outer, bytes / 8192);
   int64_t parts = std::clamp<int64_t>(std::max(ceil_div(bytes, part_bytes), filling), 1,
                                       softmax_max_parts(p.n, p.inner.value, byte_width(p.type)));
+  const int64_t cluster = std::min<int64_t>(parts, kMaxCluster);
   const bool clustered =
-      parts > 1 && ceil_div(size, kMaxCluster) * unit_bytes <= max_dynamic_shared_bytes() / 2 &&
-      has_clusters(kernel);
-  if (clustered) parts = std::min<int64_t>(parts, kMaxCluster);
+      parts > 1 && fits_cluster(kernel, cluster, kMaxRowThreads,
+                                round_up(ceil_div(size, cluster), kMaxRowThreads) * unit_bytes);
+  if (clustered) parts = cluster;
   const int64_t part_size = ceil_div(size, parts);
   parts = ceil_div(size, part_size);
   return {part_size, parts, clustered ? static_cast<int>(parts) : 1};
@@ -48,8 +47,19 @@ cudaError_t run_parts(Kernel kernel, Grid grid, const Softmax& p, TeamShape shap
   if (grid.cluster > 1) {
     shape.exchange = Exchange::kCluster;
   } else if (shape.parts.value > 1) {
+    shape.stored_parts = shape.read_parts = shape.parts.value;
     shape.exchange = Exchange::kWriteParts;
     JAXOPS_TRY(run(kernel, grid, stream, p, shape));
+    // If every block merged very many parts, the time would grow as their square.
+    if (shape.stored_parts > 4 << shape.lanes_log2) {
+      const TeamShape merging{.lanes_log2 = shape.columns_log2 + shape.lanes_log2,
+                              .exchange = Exchange::kMergeParts,
+                              .partials = shape.partials,
+                              .stored_parts = shape.stored_parts,
+                              .read_parts = shape.stored_parts};
+      JAXOPS_TRY(run(kernel, {p.rows(), grid.threads}, stream, p, merging));
+      shape.read_parts = 1;
+    }
     shape.exchange = Exchange::kReadParts;
   }
   return run(kernel, grid, stream, p, shape);
@@ -60,51 +70,69 @@ cudaError_t launch_rows(Kernel kernel, const Softmax& p, void* partials, cudaStr
   const int64_t vectors =
       p.n % per_vector ? (p.n + 2 * per_vector - 2) / per_vector : p.n / per_vector;
   const int vector_bytes = softmax_row_bytes(p.y, p.where.data);
-  const auto [part_size, parts, cluster] = split_rows(kernel, p, p.outer, vectors, vector_bytes);
-  const bool few = p.outer * parts <= 2 * multiprocessors();
-  const int64_t per_thread =
-      few ? 4 : (byte_width(p.type) == 2 || parts > 1 ? 8 : 4) / (p.y ? 2 : 1);
+  const auto [part_size, parts, cluster] = split_rows(kernel, p, vectors, vector_bytes);
+  const int64_t per_thread = share_of(
+      2 * p.outer * vectors, 2, (byte_width(p.type) == 2 || parts > 1 ? 8 : 4) / (p.y ? 2 : 1));
   const int lanes_log2 = std::min<int>(std::max(floor_pow2_log2(part_size * 4 / 3 / per_thread),
                                                 std::min(floor_pow2_log2(part_size / 2), 2)),
-                                       9);
+                                       ceil_log2(kMaxRowThreads));
   const int lanes = 1 << lanes_log2, threads = lanes > kWarpSize ? lanes : 128;
   const Grid grid{ceil_div(p.outer, threads / lanes), threads,
                   ceil_div(part_size, lanes) * threads * vector_bytes, cluster};
-  const TeamShape shape{0,
-                        lanes_log2,
-                        Divisor<uint32_t>(parts),
-                        static_cast<uint32_t>(part_size),
-                        Exchange::kNone,
-                        partials};
+  const TeamShape shape{.lanes_log2 = lanes_log2,
+                        .parts = Divisor<uint32_t>(parts),
+                        .part_size = static_cast<uint32_t>(part_size),
+                        .partials = partials};
   return run_parts(kernel, grid, p, shape, stream);
 }
 
 cudaError_t launch_packed(Kernel kernel, const Softmax& p, cudaStream_t stream) {
-  constexpr int kThreads = kStridedThreads;
-  // At least 8 rows in a block, so that its first is aligned.
-  const int lanes_log2 = std::min(floor_pow2_log2(p.n / (byte_width(p.type) == 2 ? 32 : 16)), 4),
-            rows = kThreads >> lanes_log2;
   const int bytes =
       byte_width(p.type) * (p.y ? 2 : 1) + (p.type == p.out_type ? 0 : byte_width(p.out_type));
-  const TeamShape shape{
-      0, lanes_log2, Divisor<uint32_t>(1), static_cast<uint32_t>(p.n), Exchange::kNone, nullptr};
-  return run(kernel, {ceil_div(p.outer, rows), kThreads, rows * p.n * bytes}, stream, p, shape);
+  // A thread can get nearly twice its share.
+  const int64_t fitting = kPortableSharedBytes / (2 * kPackedThreads * bytes);
+  const int64_t share =
+      share_of(p.outer * p.n, 4, std::min<int64_t>(byte_width(p.type) == 2 ? 32 : 16, fitting));
+  // At least 8 rows in a block, so that its first is aligned.
+  const int lanes_log2 = std::min(floor_pow2_log2(p.n / share), 5),
+            rows = kPackedThreads >> lanes_log2;
+  const TeamShape shape{.lanes_log2 = lanes_log2, .part_size = static_cast<uint32_t>(p.n)};
+  return run(kernel, {ceil_div(p.outer, rows), kPackedThreads, rows * p.n * bytes}, stream, p,
+             shape);
 }
 
-cudaError_t launch_columns(Kernel kernel, const Softmax& p, void* partials, cudaStream_t stream) {
-  const int bytes = byte_width(p.type) * (p.y ? 2 : 1);
-  const int columns_log2 = std::min(ceil_log2(p.inner.value), 5);
-  const auto [part_size, parts, cluster] =
-      split_rows(kernel, p, ceil_div(p.rows(), 1 << columns_log2), p.n, bytes << columns_log2);
-  const int lanes_log2 =
-      std::min<int>(floor_pow2_log2(part_size / 8), ceil_log2(kStridedThreads) - columns_log2);
-  const int team = 1 << (columns_log2 + lanes_log2),
-            threads = team > kWarpSize || parts > 1 ? team : 128;
-  const Grid grid{ceil_div(p.rows(), threads >> lanes_log2), threads,
-                  ceil_div(part_size, 1 << lanes_log2) * threads * bytes, cluster};
-  const TeamShape shape{
-      columns_log2,    lanes_log2, Divisor<uint32_t>(parts), static_cast<uint32_t>(part_size),
-      Exchange::kNone, partials};
+template <class T, bool kLinear>
+cudaError_t launch_held(const Softmax& p, void* partials, cudaStream_t stream) {
+  using enum Sharing;
+  const bool countable = p.rows() <= INT32_MAX;
+  if (countable && p.n <= held_capacity<T, kLinear>(kThread)) {
+    const TeamShape shape{.part_size = static_cast<uint32_t>(p.n)};
+    return run(softmax_held<T, kLinear, kThread>, Grid::covering(p.rows(), 128), stream, p, shape);
+  }
+  constexpr int kMost = held_capacity<T, kLinear>(kBlocks);
+  const int64_t share = share_of(4 * p.rows() * p.n, kFewHeld, kMost);
+  // Half as many columns leave twice the lanes. That is worth their shorter reads for a small
+  // array, and where it lets a cluster hold a row.
+  const int64_t in_cluster = kMaxCluster * kMost * kHeldThreads / kMaxColumns;
+  const bool narrow =
+      share == kFewHeld || (sizeof(T) > 2 && p.n > in_cluster && p.n <= 2 * in_cluster);
+  const int threads_log2 = ceil_log2(kHeldThreads);
+  const int columns_log2 = ceil_log2(std::min<int64_t>(p.inner.value, kMaxColumns >> narrow));
+  const int lanes_log2 = std::min(ceil_log2(ceil_div(p.n, share)), threads_log2 - columns_log2);
+  const int64_t parts = ceil_div(p.n, kMost << lanes_log2), part_size = ceil_div(p.n, parts);
+  const Kernel kernel = countable && p.n <= kFewHeld << lanes_log2
+                            ? softmax_held<T, kLinear, kBlock>
+                            : softmax_held<T, kLinear, kBlocks>;
+  const int team = 1 << (columns_log2 + lanes_log2), threads = team > kWarpSize ? team : 128;
+  const bool clustered =
+      parts > 1 && parts <= kMaxCluster && fits_cluster(kernel, parts, threads, 0);
+  const Grid grid{ceil_div(p.rows(), threads >> lanes_log2), threads, 0,
+                  clustered ? static_cast<int>(parts) : 1};
+  const TeamShape shape{.columns_log2 = columns_log2,
+                        .lanes_log2 = lanes_log2,
+                        .parts = Divisor<uint32_t>(parts),
+                        .part_size = static_cast<uint32_t>(part_size),
+                        .partials = partials};
   return run_parts(kernel, grid, p, shape, stream);
 }
 
@@ -131,25 +159,27 @@ bool is_tiny(const Softmax& p) {
 
 template <class T, bool kLinear>
 cudaError_t launch_typed(const Softmax& p, void* partials, cudaStream_t stream) {
-  if (p.inner.value > 1)
-    return launch_columns(softmax_strided<T, kLinear, false>, p, partials, stream);
+  if (p.inner.value > 1) return launch_held<T, kLinear>(p, partials, stream);
+  const bool small = p.outer * p.n <= 2 * few_elements() && p.n <= kFewHeld * kHeldThreads;
   if constexpr (!kLinear && sizeof(T) < 8) {
-    if (is_tiny<T>(p)) {
-      // The few rows that end in part of a vector are left for the general kernel.
-      Softmax whole = p, rest = p;
-      rest.outer = p.n % Vector<T>::kSize ? p.outer % Vector<T>::kSize : 0;
+    // The few rows that end in part of a vector take a second launch.
+    Softmax whole = p, rest = p;
+    rest.outer = p.n % Vector<T>::kSize ? p.outer % Vector<T>::kSize : 0;
+    if (is_tiny<T>(p) && !(small && rest.outer)) {
       whole.outer -= rest.outer;
       rest.x = static_cast<const T*>(p.x) + whole.outer * p.n;
       rest.out = static_cast<T*>(p.out) + whole.outer * p.n;
       JAXOPS_TRY(launch_tiny<T>(whole, stream));
-      return rest.outer == 0 ? cudaSuccess
-                             : launch_packed(softmax_strided<T, kLinear, true>, rest, stream);
+      return launch_held<T, kLinear>(rest, partials, stream);
     }
   }
+  // Threads that take a row each make a warp's loads as far apart as the row is long.
+  if (small || (p.n < 8 && p.n * sizeof(T) <= 20))
+    return launch_held<T, kLinear>(p, partials, stream);
   // Short unaligned rows would spend most of their vectors on edges.
   if (p.n % Vector<T>::kSize != 0 &&
       p.n <= (sizeof(T) == 2 ? 256 : 2560 / sizeof(T) / (1 + kLinear))) {
-    return launch_packed(softmax_strided<T, kLinear, true>, p, stream);
+    return launch_packed(softmax_packed<T, kLinear>, p, stream);
   }
   return launch_rows(softmax_rows<T, kLinear>, p, partials, stream);
 }

@@ -5,7 +5,7 @@
 
 namespace jaxops::cuda {
 
-// A block keeps its part of a row in shared memory, so the row is read once. A longer row is split
+// A block keeps its part of a row on chip, so the row is read once. A longer row is split
 // over a cluster of blocks. Past that, or without clusters, one launch leaves each part's maximum
 // and sum in the workspace, and a second reads the row again to finish.
 constexpr int64_t kSoftmaxMinPartElements = 128;  // of a strided row

@@ -6,6 +6,8 @@
 
 namespace jaxops::cuda {
 
+constexpr int kMaxRowThreads = 512;
+
 // Bit e is set if element `first + e` of the row counts.
 template <int N>
 __device__ __forceinline__ uint32_t elements_within(int32_t first, int32_t length) {
@@ -44,7 +46,7 @@ constexpr int softmax_row_bytes(bool linear, bool masked) {
 }
 
 template <class T, bool kLinear>
-__global__ void __launch_bounds__(kMaxThreads / 2, 2)
+__global__ void __launch_bounds__(kMaxRowThreads, 2)
     softmax_rows(const __grid_constant__ Softmax p, const __grid_constant__ TeamShape shape) {
   using Float = Real<T>;
   constexpr int N = Vector<T>::kSize;

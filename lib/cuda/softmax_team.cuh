@@ -8,23 +8,28 @@
 
 namespace jaxops::cuda {
 
-constexpr int kMaxCluster = 16;
+constexpr int kMaxCluster = 16, kMaxColumns = 16;
 
-enum class Exchange { kNone, kCluster, kWriteParts, kReadParts };
+enum class Exchange { kNone, kCluster, kWriteParts, kMergeParts, kReadParts };
 
 // Threads are numbered [row group, lane, column]: `columns` rows side by side, each with `lanes`.
 // A team larger than a warp is the whole block.
 struct TeamShape {
   int columns_log2, lanes_log2;
-  Divisor<uint32_t> parts;
+  Divisor<uint32_t> parts{1};
   uint32_t part_size;  // in the kernel's own units
   Exchange exchange;
-  void* partials;  // [rows, parts]
+  void* partials;  // [rows, stored_parts]
+  uint32_t stored_parts, read_parts;
 };
 
+// The most that may share a row. Code for more is compiled out.
+enum class Sharing { kThread, kBlock, kBlocks };
+
 // `kMaxWarpColumns` bounds a block's warps times its columns.
-template <int kMaxWarpColumns>
+template <int kMaxWarpColumns, Sharing kSharing = Sharing::kBlocks>
 struct Team {
+  static constexpr bool kMaySplit = kSharing == Sharing::kBlocks;
   static constexpr bool kHasColumns = kMaxWarpColumns > kWarpSize;
 
   const TeamShape& shape;
@@ -32,7 +37,11 @@ struct Team {
   int64_t row;  // may be past the last
 
   __device__ explicit Team(const TeamShape& shape) : shape(shape) {
-    const Quotient<uint32_t> block = shape.parts.divide(blockIdx.x);
+    if constexpr (kSharing == Sharing::kThread) {
+      part = lane = 0, row = global_thread<int64_t>();
+      return;
+    }
+    const auto block = kMaySplit ? shape.parts.divide(blockIdx.x) : Quotient{blockIdx.x, 0u};
     const int team_log2 = shape.columns_log2 + shape.lanes_log2;
     part = block.remainder;
     lane = threadIdx.x >> shape.columns_log2 & (lanes() - 1);
@@ -40,7 +49,9 @@ struct Team {
           (threadIdx.x >> team_log2 << shape.columns_log2) + column();
   }
 
-  __device__ uint32_t lanes() const { return 1u << shape.lanes_log2; }
+  __device__ Exchange exchange() const { return kMaySplit ? shape.exchange : Exchange::kNone; }
+  __device__ int lanes_log2() const { return kSharing == Sharing::kThread ? 0 : shape.lanes_log2; }
+  __device__ uint32_t lanes() const { return 1u << lanes_log2(); }
   __device__ uint32_t column() const {
     return kHasColumns ? threadIdx.x & ((1u << shape.columns_log2) - 1) : 0;
   }
@@ -48,6 +59,7 @@ struct Team {
   // Every thread of the block must call it, and not twice in a row with the same `kSlot`.
   template <int kSlot, class Float, class Combine>
   __device__ __forceinline__ Float reduce(Float value, Combine combine) const {
+    if (kSharing == Sharing::kThread) return value;
     __shared__ Float of_warps[kMaxWarpColumns];
     const uint32_t columns = kHasColumns ? 1u << shape.columns_log2 : 1,
                    size = columns << shape.lanes_log2;
@@ -104,16 +116,16 @@ class RowReduction {
   __device__ __forceinline__ bool finish(ForEach for_each, int64_t rows) {
     const TeamShape& shape = team_.shape;
     Part total{max_, 0};
-    if (shape.exchange != Exchange::kReadParts) {
+    if (team_.exchange() <= Exchange::kWriteParts) {
       if (!kLinear) forward_.set_max(total.max = team_.template reduce<0>(max_, highest));
       for_each([&](Float x, Float y) {
         total.sum += kLinear ? linear_.term(x, y, mode_) : forward_.term(x);
       });
       total.sum = team_.template reduce<1>(total.sum, add);
     }
-    if (shape.exchange == Exchange::kCluster) {
+    if (team_.exchange() == Exchange::kCluster) {
       // The kernel arrived once on entry, so this wait shows that every block has started.
-      __shared__ Part parts[Team::kHasColumns ? kWarpSize : 1][kMaxCluster + 1];
+      __shared__ Part parts[Team::kHasColumns ? kMaxColumns : 1][kMaxCluster + 1];
       Part* mine = parts[team_.column()];
       cluster_wait();
       for (uint32_t block = team_.lane; block < shape.parts.value; block += team_.lanes())
@@ -125,18 +137,20 @@ class RowReduction {
       const auto reduce = [](Float value, auto combine) {
         return reduce_lanes(value, kLanes, combine);
       };
-      total = merge(mine, lane_id() % kLanes, kLanes, reduce, reduce);
-    } else if (shape.exchange != Exchange::kNone) {
+      total = merge(mine, shape.parts.value, lane_id() % kLanes, kLanes, reduce, reduce);
+    } else if (team_.exchange() != Exchange::kNone) {
       Part* parts =
-          static_cast<Part*>(shape.partials) + smaller(team_.row, rows - 1) * shape.parts.value;
-      if (shape.exchange == Exchange::kWriteParts) {
+          static_cast<Part*>(shape.partials) + smaller(team_.row, rows - 1) * shape.stored_parts;
+      if (team_.exchange() != Exchange::kWriteParts) {
+        total = merge(
+            parts, shape.read_parts, team_.lane, team_.lanes(),
+            [&](Float value, auto combine) { return team_.template reduce<0>(value, combine); },
+            [&](Float value, auto combine) { return team_.template reduce<1>(value, combine); });
+      }
+      if (team_.exchange() != Exchange::kReadParts) {
         if (team_.lane == 0 && team_.row < rows) parts[team_.part] = total;
         return false;
       }
-      total = merge(
-          parts, team_.lane, team_.lanes(),
-          [&](Float value, auto combine) { return team_.template reduce<0>(value, combine); },
-          [&](Float value, auto combine) { return team_.template reduce<1>(value, combine); });
     }
     linear_.sum = total.sum;
     if (!kLinear) forward_.set_sum(total.sum, mode_ == SoftmaxMode::kLogSoftmax);
@@ -167,15 +181,15 @@ class RowReduction {
   } add;
 
   template <class ReduceMax, class ReduceSum>
-  __device__ __forceinline__ Part merge(const Part* parts, uint32_t first, uint32_t stride,
-                                        ReduceMax reduce_max, ReduceSum reduce_sum) {
-    const uint32_t count = team_.shape.parts.value;
+  __device__ __forceinline__ Part merge(const Part* parts, uint32_t count, uint32_t first,
+                                        uint32_t stride, ReduceMax reduce_max,
+                                        ReduceSum reduce_sum) {
     Part total{-kInfinity<Float>, 0};
     if (!kLinear) {
 #pragma unroll 1
       for (uint32_t i = first; i < count; i += stride)
         total.max = std::fmax(total.max, parts[i].max);
-      forward_.set_max(reduce_max(total.max, highest));
+      forward_.set_max(total.max = reduce_max(total.max, highest));
     }
 #pragma unroll 1
     for (uint32_t i = first; i < count; i += stride) {
