@@ -56,10 +56,24 @@ template <class Float>
 using SoftmaxRow = void (*)(SoftmaxMode mode, const Float* x, const Float* y, int64_t n,
                             Float scale, Float* out, int64_t ahead);
 
+// Each column's maximum and sum. The kernel reports them, or for part of a row can be given them.
+template <class Float>
+struct ColumnTotals {
+  Float max[kSoftmaxWidth], sum[kSoftmaxWidth];
+  bool given;
+};
+
 // The same, in place, for each column of [n, kSoftmaxWidth].
 template <class Float>
 using SoftmaxColumns = void (*)(SoftmaxMode mode, Float* x, const Float* y, int64_t n,
-                                const Float* scales);
+                                const Float* scales, ColumnTotals<Float>& totals);
+
+// Between kSoftmaxWidth rows of `n` that follow one another, and the tile that has them as its
+// columns. Both arrays need room for rows of `n + kTransposeSlack`.
+constexpr int kTransposeSlack = 16;
+
+template <class Float>
+using Transpose = void (*)(const Float* from, int64_t n, Float* to);
 
 // gelu(x + bias), or its slope times `tangent`. Either of those may be null.
 template <class T>
@@ -96,6 +110,7 @@ struct FloatKernels {
   WidenRow<T> widen_row;
   SoftmaxRow<Real<T>> softmax_row;
   SoftmaxColumns<Real<T>> softmax_columns;
+  Transpose<Real<T>> rows_to_columns, columns_to_rows;
   BlankRow<Real<T>> blank_row;
   BlankColumns<Real<T>> blank_columns;
   GeluRow<T> gelu_row;

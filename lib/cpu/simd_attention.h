@@ -14,7 +14,7 @@ JAXOPS_INLINE Floats sum_each(Floats (&rows)[Floats::size]) {
   for (size_t half = Floats::size / 2; half > 0; half /= 2) {
 #pragma GCC unroll 8
     for (size_t k = 0; k < half; ++k)
-      rows[k] = xsimd::zip_lo(rows[k], rows[k + half]) + xsimd::zip_hi(rows[k], rows[k + half]);
+      rows[k] = zip<false>(rows[k], rows[k + half]) + zip<true>(rows[k], rows[k + half]);
   }
   return rows[0];
 }

@@ -8,6 +8,7 @@
 #include "cpu/simd_gelu.h"
 #include "cpu/simd_select.h"
 #include "cpu/simd_softmax.h"
+#include "cpu/simd_transpose.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -23,6 +24,8 @@ constexpr FloatKernels<T> kForFloat{summarize_logits<T>,
                                     widen_row<T>,
                                     softmax_row<Real<T>>,
                                     softmax_columns<Real<T>>,
+                                    rows_to_columns<Real<T>>,
+                                    columns_to_rows<Real<T>>,
                                     blank_row<Real<T>>,
                                     blank_columns<Real<T>>,
                                     gelu_row<T>,

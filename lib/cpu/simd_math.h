@@ -60,6 +60,58 @@ JAXOPS_INLINE Batch<T> at_least(Batch<T> x, T lowest) {
   return xsimd::select(x < bound, bound, x);
 }
 
+// Alternates the lanes of the lower or upper halves. On AVX-512 xsimd takes several steps for it.
+template <bool kUpper, class T>
+JAXOPS_INLINE Batch<T> zip(Batch<T> a, Batch<T> b) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 4) {
+    const Batch<int32_t> lower(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    return _mm512_permutex2var_ps(a, lower + 8 * kUpper, b);
+  }
+#endif
+  return kUpper ? xsimd::zip_hi(a, b) : xsimd::zip_lo(a, b);
+}
+
+#ifdef __AVX2__
+JAXOPS_INLINE __m256i first_of_eight(int count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+#endif
+
+// Copies the first `count` of a vector's lanes, and touches no memory past them. `load_first`
+// gives the others the value `blank`.
+template <class T>
+JAXOPS_INLINE Batch<T> load_first(const T* from, int64_t count, T blank) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 4)
+    return _mm512_mask_loadu_ps(Batch<T>(blank), (1u << count) - 1, from);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) {
+    const __m256i mask = first_of_eight(count);
+    return _mm256_blendv_ps(Batch<T>(blank), _mm256_maskload_ps(from, mask),
+                            _mm256_castsi256_ps(mask));
+  }
+#endif
+  if (count == Batch<T>::size) return Batch<T>::load_unaligned(from);
+  T lanes[Batch<T>::size];
+  for (int64_t i = 0; i < int64_t{Batch<T>::size}; ++i) lanes[i] = i < count ? from[i] : blank;
+  return Batch<T>::load_unaligned(lanes);
+}
+
+template <class T>
+JAXOPS_INLINE void store_first(T* to, int64_t count, const T* lanes) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 4)
+    return _mm512_mask_storeu_ps(to, (1u << count) - 1, _mm512_loadu_ps(lanes));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4)
+    return _mm256_maskstore_ps(to, first_of_eight(count), _mm256_loadu_ps(lanes));
+#endif
+  for (int64_t i = 0; i < int64_t{Batch<T>::size}; ++i) {
+    if (i < count) to[i] = lanes[i];
+  }
+}
+
 // sum + exp(x) for x <= 0, in fewer steps. Terms under 2^-100 count as 2^-100.
 JAXOPS_INLINE Batch<float> add_exp(Batch<float> sum, Batch<float> x) {
   const auto fma = [](auto a, auto b, auto c) { return xsimd::fma(a, b, c); };

@@ -84,10 +84,17 @@ template <class Float>
   const int64_t whole = n / V::kSize * V::kSize, rest = n - whole;
   const SoftmaxBlanks<Float> blanks(mode, scale);
   if (!y) y = x;
-  Float last_x[V::kSize], last_y[V::kSize];
-  V(blanks.x).store(last_x);
-  V(blanks.y).store(last_y);
-  for (int64_t i = 0; i < rest; ++i) last_x[i] = x[whole + i], last_y[i] = y[whole + i];
+  alignas(64) Float last_x[V::kSize], last_y[V::kSize];
+  const auto for_each_of_rest = [&](auto visit) JAXOPS_INLINED {
+    constexpr int64_t kLanes = Batch<Float>::size;
+    for (int64_t i = 0; rest && i < V::kSize; i += kLanes)
+      visit(i, smaller(larger<int64_t>(rest - i, 0), kLanes));
+  };
+  for_each_of_rest([&](int64_t i, int64_t count) JAXOPS_INLINED {
+    load_first(x + whole + i, count, blanks.x).store_aligned(last_x + i);
+    if (mode >= SoftmaxMode::kTangent)
+      load_first(y + whole + i, count, blanks.y).store_aligned(last_y + i);
+  });
 
   const auto steps = [&](auto visit) JAXOPS_INLINED {
     for (int64_t i = 0; i < whole; i += V::kSize) visit(x + i, y + i, out + i);
@@ -100,12 +107,13 @@ template <class Float>
     return V(highest ? highest_lane(total) : xsimd::reduce_add(total));
   };
   normalize<Math>(mode, V(scale), steps, across, ahead);
-  for (int64_t i = 0; i < rest; ++i) out[whole + i] = last_x[i];
+  for_each_of_rest([&](int64_t i, int64_t count)
+                       JAXOPS_INLINED { store_first(out + whole + i, count, last_x + i); });
 }
 
 template <class Float>
 [[gnu::flatten]] void softmax_columns(SoftmaxMode mode, Float* x, const Float* y, int64_t n,
-                                      const Float* scales) {
+                                      const Float* scales, ColumnTotals<Float>& totals) {
   using Math = SoftmaxMath<Float>;
   using V = typename Math::Value;
   if (!y) y = x;
@@ -114,8 +122,12 @@ template <class Float>
       for (int64_t i = column; i < n * kSoftmaxWidth; i += kSoftmaxWidth)
         visit(x + i, y + i, x + i);
     };
-    normalize<Math>(
-        mode, V::load(scales + column), steps, [](const V& lanes, bool) { return lanes; }, 0);
+    const auto across = [&](const V& own, bool highest) JAXOPS_INLINED {
+      Float* total = (highest ? totals.max : totals.sum) + column;
+      if (!totals.given) own.store(total);
+      return V::load(total);
+    };
+    normalize<Math>(mode, V::load(scales + column), steps, across, 0);
   }
 }
 
