@@ -64,10 +64,6 @@ class Chooser:
         )
         self.reads_tokens = bool(penalty != 1 or ngram or process)
 
-    def _column(self, t: jax.Array) -> jax.Array:
-        """Where step `t` writes its token, after all that it can read."""
-        return t + jnp.asarray(self.prompt.shape[1] - 1, np.int32)
-
     def start(self, beams: int) -> Trail:
         tokens = per_item(self.prompt, np.int32(0), 0)
         if self.reads_tokens:
@@ -86,13 +82,13 @@ class Chooser:
         logits: jax.Array,
         scores: jax.Array,
         trail: Trail,
-        t: jax.Array,
+        column: jax.Array,
         k: int,
         shards: Shards | None,
     ) -> BeamStep:
-        """The best `k` of step `t`, for logits of shape `[batch, beams, vocab]`."""
+        """The best `k` tokens for `column`, from logits of shape `[batch, beams, vocab]`."""
         tokens = trail.tokens.reshape(*scores.shape, trail.tokens.shape[1])
-        operands: list[Any] = [tokens, self._column(t), self.banned]
+        operands: list[Any] = [tokens, column, self.banned]
         if self.tree and trail.nodes is not None:
             operands += [trail.nodes.reshape(scores.shape), self.tree.first_child, self.tree.tokens]
         if self.process:
@@ -100,6 +96,7 @@ class Chooser:
                 log_probabilities(logits, shards), *operands, rules=self.rules, shards=shards
             )
             log_probs = log_probs.reshape(scores.size, logits.shape[2])
+            t = column - jnp.asarray(self.prompt.shape[1] - 1, np.int32)
             logits = (
                 self.process(log_probs, trail.tokens, t).astype(np.float32).reshape(logits.shape)
             )
@@ -110,13 +107,11 @@ class Chooser:
         params: dict[str, Any] = {"k": k, "end_id": 0, "normalize": not self.process}
         return BeamStep(*step_op(logits, scores, batch_rank=1, shards=shards, **params))
 
-    def follow(self, trail: Trail, running: BeamStep, t: jax.Array) -> Trail:
+    def follow(self, trail: Trail, running: BeamStep, column: jax.Array) -> Trail:
         tokens, nodes = trail
         if self.reads_tokens:
             tokens = reorder(tokens, running.parent_idx)
-            tokens = lax.dynamic_update_index_in_dim(
-                tokens, running.ids.ravel(), self._column(t), 1
-            )
+            tokens = lax.dynamic_update_index_in_dim(tokens, running.ids.ravel(), column, 1)
         if self.tree and nodes is not None:
             nodes = reorder(nodes, running.parent_idx)
             nodes = _prefix_tree.descend(self.tree, nodes, running.ids.ravel())

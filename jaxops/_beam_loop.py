@@ -116,7 +116,9 @@ def search(
     # The barrier keeps XLA from broadcasting them again at every step.
     eos_ids = lax.optimization_barrier(per_item(prompt, ends, len(ends)))
 
-    def advance(t: jax.Array, carry: tuple[_Beams, Leaves]) -> tuple[_Beams, Leaves]:
+    first = jnp.asarray(prompt.shape[1], np.int32)
+
+    def advance(column: jax.Array, carry: tuple[_Beams, Leaves]) -> tuple[_Beams, Leaves]:
         (tokens, scores, trail, record, sums), leaves = carry
         logits, *flat = jax.core.eval_jaxpr(program.step, weights, tokens, *jax.tree.leaves(leaves))
         logits = logits.astype(np.float32) if logits.dtype == np.float64 else logits
@@ -125,17 +127,21 @@ def search(
         # Enough that a full set of beams runs on, even if every beam offers every end token.
         wanted = min(max(2, 1 + eos_count), shards.size) * width
         candidates = chooser.candidates(
-            logits, scores, trail, t, wanted, shards if shards.names else None
+            logits, scores, trail, column, wanted, shards if shards.names else None
         )
         running, record = _beam_advance.advance(
             candidates, eos_ids, record, options.length_penalty, options.early_stopping
         )
         if sums is not None:
             sums = lax.dynamic_update_slice(
-                sums, running.scores[:, None], (np.int32(0), t - 1, np.int32(0))
+                sums, running.scores[:, None], (np.int32(0), column - first, np.int32(0))
             )
         beams = _Beams(
-            running.ids.ravel(), running.scores, chooser.follow(trail, running, t), record, sums
+            running.ids.ravel(),
+            running.scores,
+            chooser.follow(trail, running, column),
+            record,
+            sums,
         )
         leaves = _beam_state.follow_parents(
             structure.unflatten(flat), program.changing_axes, running.parent_idx
@@ -146,7 +152,7 @@ def search(
     record = _beam_advance.empty_record(prompt, width, options.max_steps)
     sums = record.history_ids.astype(np.float32) if options.returns_log_probs else None
     beams = _Beams(tokens, per_item(prompt, only_first, width), chooser.start(width), record, sums)
-    beams, _ = _repeat(advance, (as_prompt(beams), leaves), options)
+    beams, _ = _repeat(advance, first, (as_prompt(beams), leaves), options)
     return _result(beams, options)
 
 
@@ -159,21 +165,22 @@ def _any_of_all_calls(flags: jax.Array) -> jax.Array:
 _any_of_all_calls.def_vmap(lambda size, mapped, flags: (_any_of_all_calls(flags), False))
 
 
-def _repeat(advance: Any, carry: Any, options: Options) -> Sequence[Any]:
+def _repeat(advance: Any, first: jax.Array, carry: Any, options: Options) -> Sequence[Any]:
+    """Steps are counted by the column that they add to the prompt, as the constraints need them."""
+    end = first + np.int32(options.max_steps)
     # The host reads a stop test's answer between steps, which stalls a GPU.
     if not options.eos_ids or options.constraints.min_new_tokens >= options.max_steps:
-        return lax.fori_loop(np.int32(1), np.int32(options.max_steps + 1), advance, carry)
+        return lax.fori_loop(first, end, advance, carry)
 
-    def is_open(t: jax.Array, carry: Any) -> jax.Array:
+    def is_open(column: jax.Array, carry: Any) -> jax.Array:
         # For one item, `any` alone would be the flag's own buffer, and XLA would copy it twice.
-        return _any_of_all_calls(carry[0].record.open) & (t <= options.max_steps)
+        return _any_of_all_calls(carry[0].record.open) & (column < end)
 
     def body(loop: Any) -> Any:
-        _, t, carry = loop
-        carry = advance(t, carry)
-        return is_open(t + 1, carry), t + 1, carry
+        _, column, carry = loop
+        carry = advance(column, carry)
+        return is_open(column + 1, carry), column + 1, carry
 
-    first = jnp.ones((), np.int32)
     return lax.while_loop(lambda loop: loop[0], body, (is_open(first, carry), first, carry))[2]
 
 

@@ -82,7 +82,12 @@ def test_random_constraints(seed, process):
 
 @pytest.mark.parametrize(
     ("vocab", "beams", "dtype", "penalty"),
-    [(30011, 4, jnp.bfloat16, 1.3), (4001, 2, np.float16, 0.2), (40009, 70, np.float32, 1.3)],
+    [
+        (30011, 4, jnp.bfloat16, 1.3),
+        (4001, 2, np.float16, 0.2),
+        (40009, 70, np.float32, 1.3),
+        (400009, 2, np.float32, 0.8),
+    ],
 )
 def test_long_histories_that_hold_the_best_tokens(rng, vocab, beams, dtype, penalty):
     table, _ = likely_tokens_first(rng, vocab, dtype)

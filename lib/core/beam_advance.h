@@ -59,6 +59,8 @@ JAXOPS_INLINE int32_t count_ahead(const PoolEntry* entries, int32_t count, uint3
   return low;
 }
 
+JAXOPS_RARE float power(double base, double exponent) { return std::pow(base, exponent); }
+
 // Advances one item. A team is one CPU thread or a block of GPU threads.
 template <class Team>
 JAXOPS_INLINE void advance_item(const BeamAdvance& p, int64_t item, PoolEntry* scratch, Team team) {
@@ -66,18 +68,17 @@ JAXOPS_INLINE void advance_item(const BeamAdvance& p, int64_t item, PoolEntry* s
   const int64_t first_beam = item * beams, history_size = int64_t{p.max_steps} * 2 * beams;
   int32_t* history_ids = p.after.history_ids + item * history_size;
   int32_t* history_parents = p.after.history_parents + item * history_size;
-  const int32_t steps = p.before.steps[item];
-  const bool open = p.before.open[item] && steps >= 0 && steps < p.max_steps;
-
-  // The record is updated in place, unless XLA dropped the aliasing.
-  if (p.after.history_ids != p.before.history_ids ||
-      p.after.history_parents != p.before.history_parents) {
-    for (int64_t i = me; i < history_size; i += stride) {
-      history_ids[i] = p.before.history_ids[item * history_size + i];
-      history_parents[i] = p.before.history_parents[item * history_size + i];
-    }
-  }
+  const auto candidate_at = [&](int32_t c) {
+    const int64_t at = item * p.candidates + smaller(c, p.candidates - 1);
+    return PoolEntry{p.scores[at], p.ids[at], p.parents[at]};
+  };
+  // All that a narrow search reads is asked for at once.
+  PoolEntry candidate = candidate_at(me);
+  const int32_t* eos_ids = p.eos_ids + item * p.eos_count;
+  const int32_t steps = p.before.steps[item], first_eos = p.eos_count ? eos_ids[0] : kNoToken;
+  const bool was_open = p.before.open[item];
   PoolEntry* old_pool = scratch;
+  JAXOPS_NO_UNROLL
   for (int32_t i = me; i < beams; i += stride) {
     const float score = p.before.pool[first_beam + i];
     old_pool[i] = {score, kNoToken, beams + i};
@@ -86,49 +87,57 @@ JAXOPS_INLINE void advance_item(const BeamAdvance& p, int64_t item, PoolEntry* s
     p.next_scores[first_beam + i] = -kInfinity<float>;
     p.next_parents[first_beam + i] = i;
   }
+  // The record is updated in place, unless XLA dropped the aliasing.
+  if (p.after.history_ids != p.before.history_ids ||
+      p.after.history_parents != p.before.history_parents) [[unlikely]] {
+    JAXOPS_NO_UNROLL
+    for (int64_t i = me; i < history_size; i += stride) {
+      history_ids[i] = p.before.history_ids[item * history_size + i];
+      history_parents[i] = p.before.history_parents[item * history_size + i];
+    }
+  }
   team.sync();
-  if (!open) {
+  if (!was_open || steps < 0 || steps >= p.max_steps) {
     if (me == 0) p.after.steps[item] = steps, p.after.open[item] = false;
     return;
   }
 
   const int32_t t = steps + 1;
   const auto penalty = [&](int32_t length) {
-    if (p.length_penalty == 1) return static_cast<float>(length);
-    return static_cast<float>(std::pow(static_cast<double>(length), p.length_penalty));
+    if (p.length_penalty == 0) return 1.f;
+    return p.length_penalty == 1 ? static_cast<float>(length) : power(length, p.length_penalty);
   };
   const float penalty_now = penalty(t);
   PoolEntry* joining = scratch + beams;
   int32_t running = 0, joined = 0;
+  history_ids += int64_t{steps} * 2 * beams;
+  history_parents += int64_t{steps} * 2 * beams;
+  JAXOPS_NO_UNROLL
   for (int32_t begin = 0; begin < p.candidates; begin += stride) {
     const int32_t c = begin + me;
-    const int64_t at = item * p.candidates + smaller(c, p.candidates - 1);
-    const PoolEntry candidate{p.scores[at], p.ids[at], p.parents[at]};
-    bool stops = t == p.max_steps;
-    for (int32_t e = 0; e < p.eos_count; ++e) {
-      stops |= candidate.id == p.eos_ids[item * p.eos_count + e];
-    }
+    if (begin > 0) candidate = candidate_at(c);
+    bool stops = t == p.max_steps || candidate.id == first_eos;
+    JAXOPS_NO_UNROLL
+    for (int32_t e = 1; e < p.eos_count; ++e) stops |= candidate.id == eos_ids[e];
     const bool runs = c < p.candidates && !stops;
     const bool joins =
         c < smaller(beams, p.candidates) && stops && candidate.score != -kInfinity<float>;
     const int32_t beam = team.enumerate(runs, running);
     const int32_t slot = team.enumerate(joins, joined);
     if (runs && beam < beams) {
-      p.next_ids[first_beam + beam] = candidate.id;
+      p.next_ids[first_beam + beam] = history_ids[beam] = candidate.id;
       p.next_scores[first_beam + beam] = candidate.score;
-      p.next_parents[first_beam + beam] = candidate.parent;
+      p.next_parents[first_beam + beam] = history_parents[beam] = candidate.parent;
     }
     if (joins) joining[slot] = {candidate.score / penalty_now, candidate.id, candidate.parent};
   }
   team.sync();
 
-  history_ids += int64_t{steps} * 2 * beams;
-  history_parents += int64_t{steps} * 2 * beams;
-  for (int32_t i = me; i < beams; i += stride) {
-    history_ids[i] = p.next_ids[first_beam + i];
-    history_parents[i] = p.next_parents[first_beam + i];
-  }
+  const float best_running = p.next_scores[first_beam];
+  JAXOPS_NO_UNROLL
+  for (int32_t i = running + me; i < beams; i += stride) history_ids[i] = 0, history_parents[i] = i;
   // Both lists are sorted, so each entry finds its own place. Older entries win ties.
+  JAXOPS_NO_UNROLL
   for (int32_t i = me; i < beams + joined; i += stride) {
     const PoolEntry entry = scratch[i];
     const uint32_t rank = score_rank(entry.score);
@@ -142,7 +151,7 @@ JAXOPS_INLINE void advance_item(const BeamAdvance& p, int64_t item, PoolEntry* s
 
     // A NaN fails the comparison and keeps the item open, so that it reaches the result.
     const bool may_grow = p.early_stopping == EarlyStopping::kNever && p.length_penalty > 0;
-    const float best = p.next_scores[first_beam] / (may_grow ? penalty(p.max_steps) : penalty_now);
+    const float best = best_running / (may_grow ? penalty(p.max_steps) : penalty_now);
     const bool full = entry.score != -kInfinity<float>;
     const bool closes =
         (full && p.early_stopping == EarlyStopping::kWhenFull) || best <= entry.score;

@@ -29,14 +29,11 @@ struct ConstrainedStep {
   float penalty;
 };
 
-// A row's marks are a word that holds its log-sum-exp, two bits for each token, and then a bit for
-// each group of at least four tokens, set if its maximum must be found again.
+// A row's marks are a word that holds its log-sum-exp, and then two bits for each token.
 constexpr uint32_t kPenalized = 1, kBanned = 2;
 
-JAXOPS_INLINE constexpr int64_t token_mark_words(int64_t vocab) { return 1 + ceil_div(vocab, 16); }
-
 JAXOPS_INLINE constexpr int64_t mark_words(int64_t vocab) {
-  return round_up(token_mark_words(vocab) + ceil_div(vocab, 4 * 32), 4);
+  return round_up(1 + ceil_div(vocab, 16), 4);
 }
 
 template <class T>
@@ -45,81 +42,94 @@ struct ConstrainedRanking : BeamRanking<T> {
   int64_t words;
   float penalty;
 
+  JAXOPS_INLINE uint32_t* marks_of(int64_t row) const { return marks + row * words; }
+
   // The logit that has the token's constrained log-probability.
   JAXOPS_INLINE float value_at(int64_t row, uint32_t token, T logit) const {
-    return value_under(row, marks[row * words + 1 + token / 16], token, logit);
+    return marked_value(marks_of(row), token, logit);
   }
 
-  // The same, given the word that holds the token's mark.
-  JAXOPS_INLINE float value_under(int64_t row, uint32_t word, uint32_t token, T logit) const {
-    const uint32_t mark = word >> 2 * (token % 16);
-    const float normalizer = bit_cast<float>(marks[row * words]), x = widen(logit);
+  JAXOPS_INLINE float marked_value(const uint32_t* row_marks, uint32_t token, T logit) const {
+    const uint32_t mark = row_marks[1 + token / 16] >> 2 * (token % 16);
+    const float normalizer = bit_cast<float>(row_marks[0]), x = widen(logit);
     const float penalized = mark & kPenalized ? std::fma(x - normalizer, penalty, normalizer) : x;
     return mark & kBanned ? -kInfinity<float> : penalized;
   }
 };
 
-// Gives `visit` this member's share of a row's constrained tokens, and their marks.
-template <class Team, class Visit>
-JAXOPS_INLINE void for_each_constrained(const ConstrainedStep& p, int64_t row, int64_t call,
-                                        Team team, Visit visit) {
-  const int32_t* history = p.history + row * p.width;
-  const int32_t filled = p.length[call], length = smaller(larger(filled, 0), p.width);
-  const int32_t banned = filled < p.min_length ? p.banned_count : p.always_banned;
-  JAXOPS_NO_UNROLL
-  for (int64_t i = team.member(); i < int64_t{length} + banned; i += team.size()) {
+struct MarkedToken {
+  uint32_t token, mark;  // no mark if it is not constrained
+};
+
+// What may constrain a row: each column of its history, and then each banned token.
+class Restrictions {
+ public:
+  JAXOPS_INLINE Restrictions(const ConstrainedStep& p, int64_t row, int64_t call)
+      : p_(p),
+        history_(p.history + row * p.width),
+        banned_(p.banned + call * p.banned_count),
+        length_(smaller(larger(p.length[call], 0), p.width)),
+        size_(uint32_t(length_) +
+              (p.length[call] < p.min_length ? p.banned_count : p.always_banned)) {}
+
+  JAXOPS_INLINE int64_t size() const { return size_; }
+
+  JAXOPS_INLINE MarkedToken operator[](int64_t i) const {
+    if (i >= size_) return {};
     uint32_t token, mark = kBanned;
-    if (i < length) {
-      token = history[i];
-      bool repeats = p.ngram > 0 && i >= p.ngram - 1;
-      for (int32_t back = 1; repeats && back < p.ngram; ++back)
-        repeats = history[i - back] == history[length - back] && history[i - back] >= 0;
-      mark = repeats ? kBanned : p.penalty != 1 ? kPenalized : 0;
+    if (i < length_) {
+      token = history_[i];
+      bool repeats = p_.ngram > 0 && i >= p_.ngram - 1;
+      for (int32_t back = 1; repeats && back < p_.ngram; ++back)
+        repeats = history_[i - back] == history_[length_ - back] && history_[i - back] >= 0;
+      mark = repeats ? kBanned : p_.penalty != 1 ? kPenalized : 0;
     } else {
-      token = p.banned[call * p.banned_count + i - length];
+      token = banned_[i - length_];
     }
-    if (mark && token < p.step.vocab) visit(token, mark);
+    return token < p_.step.vocab ? MarkedToken{token, mark} : MarkedToken{};
   }
-}
 
-// Raises each stale group's maximum from -inf. The members of a team share out a large group.
-template <class T, class Team>
-JAXOPS_INLINE void reread_groups(const ConstrainedRanking<T>& ranking, int64_t row,
-                                 const uint32_t* stale, float* maxima, int group_log2, Team team) {
-  const uint32_t vocab = ranking.problem.vocab;
-  const T* logits = ranking.elements() + row * vocab;
-  const int piece_log2 = team.size() == 1 ? group_log2 : smaller(group_log2, 4);
+ private:
+  const ConstrainedStep& p_;
+  const int32_t *history_, *banned_;
+  const int32_t length_;
+  const uint32_t size_;
+};
+
+// The highest of every `step`-th constrained logit from `first` to `last`. NaN is highest.
+template <class T>
+JAXOPS_INLINE float highest_value(const ConstrainedRanking<T>& ranking, const T* logits,
+                                  const uint32_t* marks, uint32_t first, uint32_t last,
+                                  uint32_t step) {
+  constexpr uint32_t kBatch = 8;
+  float best = -kInfinity<float>;
   JAXOPS_NO_UNROLL
-  for (uint32_t piece = team.member(); piece <= (vocab - 1) >> piece_log2; piece += team.size()) {
-    const uint32_t group = piece >> (group_log2 - piece_log2);
-    if (!(stale[group / 32] >> group % 32 & 1)) continue;
-    const uint32_t last = smaller((piece + 1) << piece_log2, vocab) - 1;
-    float best = -kInfinity<float>;
-    JAXOPS_NO_UNROLL
-    for (uint32_t first = piece << piece_log2; first <= last; first += 16) {
-      const uint32_t word = ranking.marks[row * ranking.words + 1 + first / 16];
-      for (uint32_t e = 0; e < 16; ++e) {
-        const uint32_t token = smaller(first + e, last);
-        const float other = ranking.value_under(row, word, token, logits[token]);
-        best = other > best || other != other ? other : best;
-      }
+  for (; first <= last; first += kBatch * step) {
+    T batch[kBatch];
+    for (uint32_t b = 0; b < kBatch; ++b) batch[b] = logits[smaller(first + b * step, last)];
+    for (uint32_t b = 0; b < kBatch; ++b) {
+      const float other = ranking.marked_value(marks, smaller(first + b * step, last), batch[b]);
+      best = (other > best) | (other != other) ? other : best;
     }
-    team.raise(maxima[group], best);
   }
+  return best;
 }
 
-// Writes a row's marks, and mends its `maxima` if it has any. A team is one CPU thread or a block.
-template <class T, class Team>
+// Writes a row's marks, and mends its `maxima` if it has any. A team is one CPU thread or a block,
+// and only its last member needs an answer from `find_normalizer()`.
+template <class T, class FindNormalizer, class Team>
 JAXOPS_INLINE void constrain_row(const ConstrainedStep& p, const ConstrainedRanking<T>& ranking,
-                                 int64_t row, float normalizer, float* maxima, int group_log2,
-                                 Team team) {
-  const int64_t call = row / p.rows;
+                                 int64_t row, uint32_t* marks, FindNormalizer find_normalizer,
+                                 float* maxima, int group_log2, Team team) {
+  const int64_t call = row < p.rows ? 0 : row / p.rows;
   const uint32_t vocab = p.step.vocab, me = team.member(), stride = team.size();
   const T* logits = ranking.elements() + row * vocab;
-  uint32_t* marks = ranking.marks + row * ranking.words;
+  const Restrictions restrictions(p, row, call);
+  // These loads are in flight while the marks are cleared.
+  MarkedToken next = restrictions[me];
   const uint32_t unmarked = p.tree.nodes ? kBanned * 0x55555555u : 0;
+  JAXOPS_NO_UNROLL
   for (uint32_t i = 1 + me; i < ranking.words; i += stride) marks[i] = unmarked;
-  if (me == 0) marks[0] = bit_cast<uint32_t>(normalizer);
   team.sync();
 
   const int32_t* allowed = p.tree.tokens + call * p.tree.size;
@@ -137,31 +147,32 @@ JAXOPS_INLINE void constrain_row(const ConstrainedStep& p, const ConstrainedRank
       maxima[g] = -kInfinity<float>;
     team.sync();
   }
-  for_each_constrained(p, row, call, team, [&](uint32_t token, uint32_t mark) {
-    team.set_bits(marks[1 + token / 16], mark << 2 * (token % 16));
-  });
-  if (!maxima) return;
-  team.sync();
 
-  const auto value = [&](uint32_t token) { return ranking.value_at(row, token, logits[token]); };
-  if (p.tree.nodes) {
-    for (uint32_t i = first + me; i < end; i += stride) {
-      const uint32_t token = allowed[i];
-      if (token < vocab) team.raise(maxima[token >> group_log2], value(token));
-    }
-    return;
+  const float normalizer = find_normalizer();
+  if (me == stride - 1) marks[0] = bit_cast<uint32_t>(normalizer);
+  JAXOPS_NO_UNROLL
+  for (int64_t begin = 0; begin < restrictions.size(); begin += stride) {
+    const auto [token, mark] = next;
+    next = restrictions[begin + stride + me];
+    const uint32_t bits = mark << 2 * (token % 16);
+    const bool is_new = mark && !(team.set_bits(marks[1 + token / 16], bits) & bits);
+    if (!maxima || p.tree.nodes) continue;
+    // A group keeps its maximum if the token was below it and can only fall.
+    const bool is_below = p.penalty >= 1 && widen(logits[token]) < maxima[token >> group_log2];
+    team.find_maxima(is_new & !is_below, token >> group_log2, maxima,
+                     [&](uint32_t group, uint32_t lane, uint32_t lanes) {
+                       const uint32_t last = smaller((group + 1) << group_log2, vocab) - 1;
+                       return highest_value(ranking, logits, marks, (group << group_log2) + lane,
+                                            last, lanes);
+                     });
   }
-  uint32_t* stale = marks + token_mark_words(vocab);
-  for_each_constrained(p, row, call, team, [&](uint32_t token, uint32_t) {
-    // A member that reads another's -inf finds the group stale, as it is.
-    const uint32_t group = token >> group_log2;
-    const float max = maxima[group], constrained = value(token);
-    if (widen(logits[token]) < max && constrained <= max) return;
-    maxima[group] = -kInfinity<float>;
-    team.set_bits(stale[group / 32], 1u << group % 32);
-  });
+  if (!maxima || !p.tree.nodes) return;
   team.sync();
-  reread_groups(ranking, row, stale, maxima, group_log2, team);
+  for (uint32_t i = first + me; i < end; i += stride) {
+    const uint32_t token = allowed[i];
+    if (token < vocab)
+      team.raise(maxima[token >> group_log2], ranking.marked_value(marks, token, logits[token]));
+  }
 }
 
 }  // namespace jaxops

@@ -32,7 +32,7 @@ class Selection {
         group_log2_(choose_group_log2()),
         groups_(ceil_div(n, int64_t{1} << group_log2_)),
         tiles_(ceil_div(n, kTileSize)),
-        prunes_(rows * groups_ > k) {}
+        prunes_(rows * groups_ > 2 * k) {}
 
   void run(int64_t items, const Threads& threads) const {
     const int64_t item_tiles = rows_ * tiles_;
@@ -210,7 +210,9 @@ void run(const ConstrainedStep& p, const Threads& threads) {
   visit_narrow_float(step.type, [&]<class T>(T) {
     const ConstrainedRanking<T> ranking{{step}, marks.get(), words, p.penalty};
     const auto constrain = [&](int64_t row, const auto& state, float* maxima, int group_log2) {
-      constrain_row(p, ranking, row, state.max + state.log_sum, maxima, group_log2, OneThread{});
+      constrain_row(
+          p, ranking, row, ranking.marks_of(row), [&] { return state.max + state.log_sum; }, maxima,
+          group_log2, OneThread{});
     };
     Selection<ConstrainedRanking<T>>(ranking, step.beams, step.vocab, step.k, constrain)
         .run(step.items, threads);

@@ -67,6 +67,14 @@ struct Partial {
     return all;
   }
 
+  __device__ void merge_lanes(int lanes) {
+    const float highest = reduce_lanes(max, lanes, [](float a, float b) { return fmaxf(a, b); });
+    const float weight = fast_exp(max - (highest == -kInfinity<float> ? 0 : highest));
+    total = sum_lanes(weight * total, lanes);
+#pragma unroll
+    for (float& sum : sums.element) sum = sum_lanes(weight * sum, lanes);
+  }
+
   template <class T>
   __device__ void finish(T* out) {
     const float factor = total == 0 ? 0 : 1 / total;
@@ -76,20 +84,13 @@ struct Partial {
   }
 };
 
-// Gives `visit` each row of the tile that exists, four columns at a time, with their place in the
-// result.
-template <class T, class Visit>
-__device__ __forceinline__ void for_each_result(const Attention& p, const AttentionShape& shape,
-                                                const QueryTile& tile, int padded_size,
-                                                Visit visit) {
-#pragma unroll 1
-  for (int i = 4 * threadIdx.x; i < shape.rows * padded_size; i += 4 * blockDim.x) {
-    const int index = i / padded_size, column = i % padded_size;
-    const QueryTile::Row row = tile.row(p, shape, index);
-    if (!row.exists || column >= p.size) continue;
-    visit(index, column,
-          static_cast<T*>(p.out) + p.out_row(tile.item, row.beam, tile.head, row.member) + column);
-  }
+// Where four columns of one of the tile's rows go, or null if it has no such row or columns.
+template <class T>
+__device__ __forceinline__ T* place_in_result(const Attention& p, const AttentionShape& shape,
+                                              const QueryTile& tile, int index, int column) {
+  const QueryTile::Row row = tile.row(p, shape, index);
+  if (!row.exists || column >= p.size) return nullptr;
+  return static_cast<T*>(p.out) + p.out_row(tile.item, row.beam, tile.head, row.member) + column;
 }
 
 // Candidates are the prompt's positions, padded to whole warps, and then each generated position
@@ -269,29 +270,41 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   if (warp < busy_warps) attention.store(partials + warp * shape.rows * kStride, shape.rows);
   __syncthreads();
 
-  for_each_result<T>(p, shape, tile, kSize, [&](int row, int column, T* out) {
+#pragma unroll 1
+  for (int i = 4 * threadIdx.x; i < shape.rows * kSize; i += 4 * blockDim.x) {
+    const int row = i / kSize, column = i % kSize;
+    T* out = place_in_result<T>(p, shape, tile, row, column);
+    if (!out) continue;
     Partial all =
         Partial::merged(partials + row * kStride, kSize, column, busy_warps, shape.rows * kStride);
     if (!at.valid) all.total = NAN;
-    if (shape.splits.value == 1) return all.finish(out);
+    if (shape.splits.value == 1) {
+      all.finish(out);
+      continue;
+    }
     float* kept =
         shape.partials + (int64_t{blockIdx.x} * shape.rows + row) * (p.size + kPartialExtra);
     store_aligned(kept + column, all.sums);
     if (column == 0) kept[p.size] = all.max, kept[p.size + 1] = all.total;
-  });
+  }
 }
 
+// A block for each row of each tile. Neighbouring lanes share out the splits of four columns.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    merge_splits(const __grid_constant__ Attention p,
-                 const __grid_constant__ AttentionShape shape) {
-  const int splits = shape.splits.value, stride = p.size + kPartialExtra;
-  const float* partials = shape.partials + int64_t{blockIdx.x} * splits * shape.rows * stride;
-  for_each_result<T>(
-      p, shape, QueryTile(shape, blockIdx.x), p.size, [&](int row, int column, T* out) {
-        Partial::merged(partials + row * stride, p.size, column, splits, shape.rows * stride)
-            .finish(out);
-      });
+    merge_splits(const __grid_constant__ Attention p, const __grid_constant__ AttentionShape shape,
+                 Divisor<uint32_t> rows, int lanes_log2) {
+  const auto [tile, row] = rows.divide(blockIdx.x);
+  const int lanes = 1 << lanes_log2, lane = threadIdx.x & (lanes - 1);
+  const int column = 4 * (threadIdx.x >> lanes_log2),
+            stride = shape.rows * (p.size + kPartialExtra);
+  T* out = place_in_result<T>(p, shape, QueryTile(shape, tile), row, column);
+  const float* partials = shape.partials + (int64_t{tile} * shape.splits.value + lane) * stride +
+                          row * (p.size + kPartialExtra);
+  const int count = out ? (shape.splits.value - lane + lanes - 1) >> lanes_log2 : 0;
+  Partial all = Partial::merged(partials, p.size, column, count, lanes * stride);
+  all.merge_lanes(lanes);
+  if (out && lane == 0) all.finish(out);
 }
 
 template <class T, int kSize>
@@ -311,8 +324,10 @@ cudaError_t launch_sized(const Attention& p, const AttentionShape& shape, int64_
   const Grid grid{blocks, warps * kWarpSize, query_bytes + warps * warp_bytes};
   JAXOPS_TRY(run(attend<T, kSize>, grid, stream, p, shape));
   if (shape.splits.value == 1) return cudaSuccess;
-  const int threads = round_up(shape.rows * p.size / 4, kWarpSize);
-  return run(merge_splits<T>, {tiles, threads}, stream, p, shape);
+  const int lanes_log2 = std::min(ceil_log2(shape.splits.value), 4);
+  const int threads = round_up(p.size / 4 << lanes_log2, kWarpSize);
+  return run(merge_splits<T>, {tiles * shape.rows, threads}, stream, p, shape,
+             Divisor<uint32_t>(shape.rows), lanes_log2);
 }
 
 }  // namespace
@@ -324,7 +339,7 @@ cudaError_t launch(const Attention& p, Workspace workspace, cudaStream_t stream)
   const AttentionPlan plan(p.calls * p.items * p.heads, p.beams, p.group, p.size, positions,
                            byte_width(p.type));
   if (plan.blocks * p.size == 0) return cudaSuccess;
-  const int available = std::min(multiprocessors(), 256);
+  const int available = std::min(multiprocessors(), kMaxFilledMultiprocessors);
   const int64_t most_rows = p.beams * std::max<int64_t>(p.capacity, p.heads * p.given_rows());
   if (!attention_has_kernel(p.size, positions, byte_width(p.type)) || most_rows >= UINT32_MAX ||
       workspace.bytes < plan.workspace_bytes(available)) {

@@ -7,9 +7,8 @@ namespace {
 __global__ void __launch_bounds__(kMaxThreads)
     advance_beams(const __grid_constant__ BeamAdvance problem, char* workspace,
                   int64_t item_bytes) {
-  __shared__ uint32_t warp_counts[kMaxThreads / kWarpSize];
   char* scratch = item_bytes ? workspace + blockIdx.x * item_bytes : dynamic_shared_memory();
-  advance_item(problem, blockIdx.x, reinterpret_cast<PoolEntry*>(scratch), BlockTeam{warp_counts});
+  advance_item(problem, blockIdx.x, reinterpret_cast<PoolEntry*>(scratch), BlockTeam{});
 }
 
 }  // namespace

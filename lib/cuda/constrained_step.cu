@@ -5,20 +5,28 @@
 namespace jaxops::cuda {
 namespace {
 
-// A block for each beam. `pyramids` is null if the rows are too short to have any.
+// A block for each beam. `pyramids` is null if the rows are too short to have any. Marks are made
+// in shared memory if it is given any.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     constrain_rows(const __grid_constant__ ConstrainedStep problem,
                    const __grid_constant__ ConstrainedRanking<T> ranking, const Normalizers sums,
-                   char* pyramids, int group_log2) {
+                   char* pyramids, int group_log2, bool stages_marks) {
   const int64_t row = blockIdx.x;
-  float normalizer = 0;
-  if (problem.penalty != 1 && threadIdx.x < kWarpSize) {
+  const auto find_normalizer = [&] {
+    if (problem.penalty == 1 || threadIdx.x < blockDim.x - kWarpSize) return 0.f;
     const auto state = ranking.row_state({}, sum_row(ranking, sums, row));
-    normalizer = state.max + state.log_sum;
-  }
+    return state.max + state.log_sum;
+  };
   float* maxima = pyramids ? reinterpret_cast<float*>(pyramids + row * sums.row_bytes) : nullptr;
-  constrain_row(problem, ranking, row, normalizer, maxima, group_log2, BlockTeam{});
+  uint32_t* staged = reinterpret_cast<uint32_t*>(dynamic_shared_memory());
+  uint32_t* marks = stages_marks ? staged : ranking.marks_of(row);
+  constrain_row(problem, ranking, row, marks, find_normalizer, maxima, group_log2, BlockTeam{});
+  if (!stages_marks) return;
+  __syncthreads();
+  for (uint32_t i = 4 * threadIdx.x; i < ranking.words; i += 4 * blockDim.x)
+    store_aligned(ranking.marks_of(row) + i,
+                  load_shared(reinterpret_cast<Vector<uint32_t>*>(staged + i)));
 }
 
 template <class T>
@@ -30,13 +38,16 @@ cudaError_t launch_typed(const ConstrainedStep& p, Workspace workspace, cudaStre
       {p.step}, reinterpret_cast<uint32_t*>(workspace.data), words, p.penalty};
   const SelectPlan plan = plan_selection<BeamRanking<T>>(p.step.beams, p.step.vocab, p.step.k);
 
-  const int64_t wanted = std::max(int64_t{p.width} + p.banned_count, words / 8);
+  // One more warp finds the normaliser meanwhile.
+  const int64_t wanted = std::max(int64_t{p.width} + p.banned_count, words / 8) + kWarpSize;
   const int64_t fitting = kMaxThreads / ceil_div(rows, multiprocessors());
   const int threads = round_up(std::max<int64_t>(std::min(wanted, fitting), 128), kWarpSize);
+  const int64_t row_bytes = words * sizeof(uint32_t);
+  const bool stages_marks = row_bytes <= kPortableSharedBytes;
   return select(ranking, p.step.items, plan, true, rest, stream, [&] {
-    return run(constrain_rows<T>, {rows, threads}, stream, p, ranking,
+    return run(constrain_rows<T>, {rows, threads, stages_marks ? row_bytes : 0}, stream, p, ranking,
                Normalizers::of(plan, true, rest.data), plan.levels ? rest.data : nullptr,
-               plan.group_log2);
+               plan.group_log2, stages_marks);
   });
 }
 

@@ -58,10 +58,32 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+// A small state is done soonest with a thread for each unit, and no thought for what stays.
+template <class Unit>
+__global__ void __launch_bounds__(kMaxThreads)
+    reorder_units(const __grid_constant__ Reorder p, Divisor<uint32_t> tiles, int columns_log2) {
+  const auto [family, tile] = tiles.divide(blockIdx.x);
+  const uint32_t row_units = p.row_bytes / sizeof(Unit), beam = threadIdx.x >> columns_log2;
+  const uint32_t column = tile << columns_log2 | threadIdx.x & ((1u << columns_log2) - 1);
+  Unit* rows = reinterpret_cast<Unit*>(p.rows) + family * p.beams * row_units;
+  const Unit inherited =
+      rows[p.in_range(p.parents_of(family)[beam]) * row_units + smaller(column, row_units - 1)];
+  __syncthreads();
+  if (column < row_units) rows[beam * row_units + column] = inherited;
+}
+
 template <class Unit>
 cudaError_t launch_units(const Reorder& p, cudaStream_t stream) {
+  const int64_t row_units = p.row_bytes / sizeof(Unit);
+  if (p.beams <= kMaxThreads && p.bytes() / sizeof(Unit) <= few_elements()) {
+    const int columns_log2 =
+        std::clamp(ceil_log2(kThreads) - ceil_log2(p.beams), 0, ceil_log2(row_units));
+    const int64_t tiles = ceil_div(row_units, 1 << columns_log2);
+    return run(reorder_units<Unit>, {p.families() * tiles, p.beams << columns_log2}, stream, p,
+               Divisor<uint32_t>(tiles), columns_log2);
+  }
   const int columns_log2 = ceil_log2(kMaxReorderedBeams) - ceil_log2(p.beams);
-  const int64_t tiles = ceil_div(p.row_bytes / sizeof(Unit), int64_t{1} << columns_log2);
+  const int64_t tiles = ceil_div(row_units, int64_t{1} << columns_log2);
   return run(reorder_rows<Unit>, {p.families() * tiles, kThreads}, stream, p,
              Divisor<uint32_t>(tiles), columns_log2);
 }
