@@ -42,6 +42,7 @@ def test_dtypes_and_row_widths(rng, x64, dtype, width):
     [
         *[((4, 3, 5), (8,), axis) for axis in (0, 1, 2, -1)],
         *[((6,), (), 0), ((5, 40001), (9,), 0), ((3000, 64), (5000,), 0)],
+        *[((50, 7), (40001,), 0), ((9, 50), (40001,), 1), ((9, 1024), (1100,), 0)],
         *[((2, 0, 3), (4,), 0), ((2, 0, 3), (4,), 1), ((2, 3), (0,), 0), ((0, 3), (0, 2), 0)],
     ],
 )
@@ -52,6 +53,16 @@ def test_shapes_and_axes(rng, shape, index_shape, axis):
     )
     for got in Native(lambda x, i: jaxops.gather(x, i, axis))(x, indices):
         assert_same_bits(got, oracles.gather(x, indices, axis % len(shape), np.nan))
+
+
+@pytest.mark.parametrize("row", [(), (3,), (5,), (9,)])
+def test_many_tables_that_share_their_indices(rng, row):
+    x = rng.standard_normal((3, 700, 9, *row), np.float32)
+    indices = rng.integers(-9, 9, (3, 50), np.int32)
+    indices[1, 7] = 9
+    want = [oracles.gather(*item, 1, np.nan) for item in zip(x, indices, strict=True)]
+    for got in Native(jax.vmap(lambda x, i: jaxops.gather(x, i, 1)))(x, indices):
+        assert_same_bits(got, np.stack(want))
 
 
 @pytest.mark.parametrize("wide", [False, True])

@@ -84,7 +84,20 @@ def test_limits_of_the_reference_and_of_the_second_derivative(plain_jax, approxi
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
-    "shape", [(), (1,), (9, 1), (50, 3), (3, 5, 64), (7, 1001), (0, 4), (4, 0)]
+    "shape",
+    [
+        (),
+        (1,),
+        (9, 1),
+        (50, 3),
+        (3, 5, 64),
+        (7, 1001),
+        (0, 4),
+        (4, 0),
+        (50001, 3),
+        (150, 1001),
+        (150, 1024),
+    ],
 )
 def test_bias(rng, dtype, shape):
     x, bias = (np.asarray(rng.standard_normal(s)).astype(dtype) for s in (shape, shape[-1:]))
@@ -94,7 +107,9 @@ def test_bias(rng, dtype, shape):
         np.testing.assert_allclose(np.float64(got), want, rtol=rtol, atol=rtol / 50)
 
 
-@pytest.mark.parametrize("shape", [(3, 700, 2), (40, 3, 7), (900, 1, 3), (2, 5, 511)])
+@pytest.mark.parametrize(
+    "shape", [(3, 700, 2), (40, 3, 7), (900, 1, 3), (2, 5, 511), (3, 20001, 3)]
+)
 def test_a_bias_for_each_mapped_call(rng, shape):
     x, bias = (rng.standard_normal(s, np.float32) for s in (shape, shape[::2]))
     for got in Native(jax.vmap(value_and_slope(False)))(x, bias):

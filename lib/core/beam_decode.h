@@ -13,6 +13,10 @@ struct BeamDecode {
   int64_t outer, time, batch, beams;
   bool has_end;
   int64_t end_id;
+
+  // One whole step has no parents to follow.
+  bool is_copy() const { return time == 1 && !lengths; }
+  int64_t bytes() const { return outer * time * batch * beams * (ids.wide ? 8 : 4); }
 };
 
 // The search tree of one batch item. A beam of -1 is a path that has met a bad parent.
@@ -20,11 +24,12 @@ struct BeamTree {
   const BeamDecode& problem;
   int64_t first, stride, length;
 
-  JAXOPS_INLINE BeamTree(const BeamDecode& p, int64_t item)
+  JAXOPS_INLINE BeamTree(const BeamDecode& p, int64_t outer, int64_t item)
       : problem(p),
-        first((item / p.batch * p.time * p.batch + item % p.batch) * p.beams),
+        first((outer * p.time * p.batch + item) * p.beams),
         stride(p.batch * p.beams),
-        length(p.lengths ? smaller<int64_t>(larger(p.lengths[item], 0), p.time) : p.time) {}
+        length(p.lengths ? smaller<int64_t>(larger(p.lengths[outer * p.batch + item], 0), p.time)
+                         : p.time) {}
 
   JAXOPS_INLINE int64_t at(int64_t step, int32_t beam) const {
     return first + step * stride + beam;

@@ -1,34 +1,57 @@
-#include <numeric>
+#include <algorithm>
 #include <vector>
 
 #include "cpu/run.h"
 
 namespace jaxops::cpu {
+namespace {
 
-void run(const BeamDecode& problem, const Threads& threads) {
-  const auto decode_items = [&](int64_t begin, int64_t end) {
-    const BeamDecode p = problem;
-    std::vector<int32_t> beams(p.beams);
-    std::vector<int64_t> first_end(p.beams);
+// Paths that move together. Neighbouring items are adjacent in memory, so each step's cache lines
+// are then visited once.
+constexpr int64_t kPaths = 256;
+
+struct Path {
+  int32_t beam, first_end;
+};
+
+void decode_items(const BeamDecode p, int64_t outer, int64_t begin, int64_t end, Path* paths) {
+  const auto for_each_path = [&](auto visit) {
+    Path* state = paths;
     for (int64_t item = begin; item < end; ++item) {
-      const BeamTree tree(p, item);
-      std::iota(beams.begin(), beams.end(), 0);
-      std::fill(first_end.begin(), first_end.end(), tree.length);
-      // All paths move together, so each step's cache lines are visited once.
-      for (int64_t step = tree.length - 1; step >= 0; --step) {
-        for (int32_t path = 0; path < p.beams; ++path) {
-          if (tree.write_step(step, path, beams[path])) first_end[path] = step;
-        }
-      }
-      for (int32_t path = 0; path < p.beams; ++path) {
-        for (int64_t step = first_end[path]; step < p.time; ++step) {
-          p.out.set(tree.at(step, path), p.end_id);
-        }
-      }
+      const BeamTree tree(p, outer, item);
+      for (int32_t path = 0; path < p.beams; ++path) visit(tree, path, *state++);
     }
   };
-  threads.for_ranges(problem.outer * problem.batch, 1.0 * problem.time * problem.beams,
-                     decode_items);
+  for_each_path([](const BeamTree& tree, int32_t path, Path& state) {
+    state = {path, static_cast<int32_t>(tree.length)};
+  });
+  for (int32_t step = p.time - 1; step >= 0; --step) {
+    for_each_path([&](const BeamTree& tree, int32_t path, Path& state) {
+      if (step < tree.length && tree.write_step(step, path, state.beam)) state.first_end = step;
+    });
+  }
+  if (!p.has_end) return;
+  for_each_path([&](const BeamTree& tree, int32_t path, const Path& state) {
+    for (int64_t step = state.first_end; step < p.time; ++step)
+      p.out.set(tree.at(step, path), p.end_id);
+  });
+}
+
+}  // namespace
+
+void run(const BeamDecode& p, const Threads& threads) {
+  if (p.bytes() == 0) return;
+  if (p.is_copy()) return void(memcpy(p.out.data, p.ids.data, p.bytes()));
+  const int64_t together = std::min(ceil_div(kPaths, p.beams), p.batch);
+  threads.for_ranges(p.outer * p.batch, 1.0 * p.time * p.beams, [&](int64_t begin, int64_t end) {
+    std::vector<Path> paths(together * p.beams);
+    while (begin < end) {
+      const int64_t first = begin % p.batch,
+                    count = std::min({together, end - begin, p.batch - first});
+      decode_items(p, begin / p.batch, first, first + count, paths.data());
+      begin += count;
+    }
+  });
 }
 
 }  // namespace jaxops::cpu

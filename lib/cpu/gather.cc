@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <vector>
 
 #include "cpu/rows.h"
 #include "cpu/run.h"
@@ -24,7 +25,7 @@ void copy_rows(const Gather& p, int64_t begin, int64_t end, int64_t offset, Size
       if (row >= 0 && bytes >= kWideRowBytes) {
         copy_wide_row(out, rows + row * row_bytes, bytes);
       } else if (row >= 0) [[likely]] {
-        memcpy(out, rows + row * row_bytes, bytes);
+        copy_row(out, rows + row * row_bytes, bytes);
       } else {
         repeat_pattern(out, bytes, reinterpret_cast<const char*>(&p.fill), sizeof(p.fill), 0);
       }
@@ -33,10 +34,43 @@ void copy_rows(const Gather& p, int64_t begin, int64_t end, int64_t offset, Size
   }
 }
 
+// Many tables of narrow rows share an item's picks, which are checked once. Returns false, having
+// copied nothing, if one is out of range.
+template <class Size>
+bool copy_tables(const Gather& p, int64_t begin, int64_t end, Size bytes) {
+  const RowPicks picks = p.picks;
+  std::vector<int64_t> rows(picks.m);
+  for (int64_t pick = 0, first = begin / picks.outer * picks.m; pick < picks.m; ++pick) {
+    if ((rows[pick] = picks.row(first + pick)) < 0) return false;
+  }
+  const char* table = static_cast<const char*>(p.table) + begin * picks.n * bytes;
+  char* out = static_cast<char*>(p.out) + begin * picks.m * bytes;
+  for (; begin < end; ++begin, table += picks.n * bytes) {
+#pragma GCC unroll 4
+    for (const int64_t row : rows) copy_row(out, table + row * bytes, bytes), out += bytes;
+  }
+  return true;
+}
+
+void run_by_tables(const Gather& p, const Threads& threads) {
+  const RowPicks& picks = p.picks;
+  const double cost = picks.m * (0.4 + 0.05 * p.row_bytes);
+  threads.for_ranges(picks.items * picks.outer, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t stop; begin < end; begin = stop) {
+      stop = std::min(end, (begin / picks.outer + 1) * picks.outer);
+      visit_row_bytes(p.row_bytes, [&](auto bytes) {
+        if (!copy_tables(p, begin, stop, bytes))
+          copy_rows(p, begin * picks.m, stop * picks.m, 0, bytes);
+      });
+    }
+  });
+}
+
 }  // namespace
 
 void run(const Gather& p, const Threads& threads) {
-  if (p.row_bytes == 0) return;
+  if (p.row_bytes * p.picks.m == 0) return;
+  if (p.picks.outer >= 64 && p.row_bytes <= 64) return run_by_tables(p, threads);
   const int64_t rows = p.picks.items * p.picks.outer * p.picks.m;
   const int64_t pieces = ceil_div(p.row_bytes, kPieceBytes);
   const double cost = 1 + 0.05 * p.row_bytes / pieces;

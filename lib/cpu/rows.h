@@ -21,6 +21,20 @@ void visit_row_bytes(int64_t bytes, Visit visit) {
   visit_constant<1, 2, 4, 8, 12, 16, 32, 64>(bytes, visit);
 }
 
+// A short row of any size takes two moves that overlap, and no call.
+template <class Size>
+JAXOPS_INLINE void copy_row(char* to, const char* from, Size bytes) {
+  const auto ends = [&]<int64_t kMove>() {
+    memcpy(to, from, kMove);
+    memcpy(to + bytes - kMove, from + bytes - kMove, kMove);
+  };
+  if (!std::is_integral_v<Size> || bytes < 4 || bytes > 64) return void(memcpy(to, from, bytes));
+  if (bytes >= 32) return ends.template operator()<32>();
+  if (bytes >= 16) return ends.template operator()<16>();
+  if (bytes >= 8) return ends.template operator()<8>();
+  ends.template operator()<4>();
+}
+
 // Fills `bytes` with a pattern of `period` bytes, starting `phase` bytes into it.
 inline void repeat_pattern(char* out, int64_t bytes, const char* pattern, int64_t period,
                            int64_t phase) {
@@ -40,12 +54,14 @@ inline void repeat_pattern(char* out, int64_t bytes, const char* pattern, int64_
 template <class Size>
 JAXOPS_INLINE void repeat_row(char* out, const char* row, Size bytes, int64_t times) {
   if constexpr (!std::is_integral_v<Size>) {
-    if (times <= 32) {
-      char held[Size::value];
-      memcpy(held, row, bytes);
-      for (int64_t i = 0; i < times; ++i) memcpy(out + i * bytes, held, bytes);
-      return;
-    }
+    // Doubling is slow until the pattern is long.
+    constexpr int64_t kSeed = larger<int64_t>(32, 1024 / Size::value);
+    char held[Size::value];
+    memcpy(held, row, bytes);
+    for (int64_t i = 0; i < smaller(times, kSeed); ++i) memcpy(out + i * bytes, held, bytes);
+    if (times > kSeed)
+      repeat_pattern(out + kSeed * bytes, (times - kSeed) * bytes, out, kSeed * bytes, 0);
+    return;
   }
   repeat_pattern(out, times * bytes, row, bytes, 0);
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/rows.h"
 #include "cpu/run.h"
-#include "cpu/simd.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -27,15 +27,18 @@ void sum_rows(const ScatterAdd& p, int64_t table, int64_t begin, int64_t end,
 
   const T* update = static_cast<const T*>(p.updates) + table * picks.m * width;
   const int64_t first_index = table / picks.outer * picks.m;
-  for (int64_t pick = 0; pick < picks.m; ++pick, update += width) {
-    const int64_t row = picks.row(first_index + pick);
-    if (row < begin || row >= end) continue;
-    if (width == 1) {
-      sums[row - begin] += widen(*update);
-    } else {
-      kernels.accumulate(update, width, sums + (row - begin) * width);
+  visit_constant<1, 2, 3, 4>(width, [&](auto width) {
+    for (int64_t pick = 0; pick < picks.m; ++pick, update += width) {
+      const int64_t row = picks.row(first_index + pick);
+      if (row < begin || row >= end) continue;
+      Real<T>* row_sums = sums + (row - begin) * width;
+      if (width < 8) {
+        for (int64_t i = 0; i < width; ++i) row_sums[i] += widen(update[i]);
+      } else {
+        kernels.accumulate(update, width, row_sums);
+      }
     }
-  }
+  });
   if constexpr (!std::is_same_v<T, Real<T>>) kernels.narrow_row(sums, size, out);
 }
 

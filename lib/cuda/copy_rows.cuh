@@ -25,9 +25,24 @@ struct RowCopy {
   int rounds;  // of vectors for each thread
   Vector<Unit> fill;
 
+  // The commonest rows that are narrower than a vector, without the divisions.
+  template <class RowMap>
+  __device__ __forceinline__ Vector<Unit> assemble_scalars(const RowMap& map, Index first) const {
+    Vector<Unit> vector = fill;
+#pragma unroll
+    for (int u = 0; u < vector.kSize; ++u) {
+      const Index from = map.source_row(smaller<Index>(first + u, size - 1));
+      if (from != kNoRow<Index>) vector.element[u] = source[from];
+    }
+    return vector;
+  }
+
   template <class RowMap>
   __device__ __forceinline__ Vector<Unit> assemble(const RowMap& map, Index first) const {
     constexpr int kUnits = Vector<Unit>::kSize;
+    if constexpr (kUnits == 4 && sizeof(Index) == 4) {
+      if (width.value == 1) return assemble_scalars(map, first);
+    }
     const auto [row, column] = width.divide(first);
     const Index period = source_width.value;
     Index from = map.source_row(row),
@@ -50,6 +65,18 @@ struct RowCopy {
       }
       return vector;
     }
+    if constexpr (requires { map.rows_in_order(row); }) {
+      if (column + kUnits <= uint64_t{map.rows_in_order(row)} * width.value) {
+        Index into = column;
+#pragma unroll
+        for (Unit& each : vector.element) {
+          each = source[from * period + phase];
+          phase = phase + 1 == period ? 0 : phase + 1;
+          if (++into == width.value) into = 0, ++from;
+        }
+        return vector;
+      }
+    }
     // The vector spans rows. Its units are found independently, so their loads overlap. The rare
     // forms are not unrolled, which would compile the row map many more times.
 #pragma unroll(kUnits <= 8 && sizeof(Index) == 4 ? kUnits : 1)
@@ -64,7 +91,8 @@ struct RowCopy {
 };
 
 // A row map gives each output row's source row, or kNoRow for the fill. The whole block calls its
-// `for_rows(first, last)` once, and then asks what that returns.
+// `for_rows(first, last)` once, and then asks what that returns. If that has `rows_in_order(row)`,
+// it says how many rows from there on have sources that follow one another.
 template <class Unit, class Index, class RowMap>
 __global__ void __launch_bounds__(kCopyThreads)
     copy_rows(const __grid_constant__ RowCopy<Unit, Index> copy,
@@ -87,6 +115,19 @@ __global__ void __launch_bounds__(kCopyThreads)
       if (at < end) store_up_to(copy.out + at, vectors[v], end - at);
     }
   }
+}
+
+// A small copy finishes soonest with a thread for each unit. It suits a map that needs no start.
+template <class Unit, class RowMap>
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_units(const __grid_constant__ RowCopy<Unit, uint32_t> copy,
+               const __grid_constant__ RowMap map) {
+  const uint32_t i = global_thread<uint32_t>();
+  if (i >= copy.size) return;
+  const auto [row, column] = copy.width.divide(i);
+  const uint32_t from = map.source_row(row), phase = copy.source_width.divide(column).remainder;
+  copy.out[i] = from == kNoRow<uint32_t> ? copy.fill.element[0]
+                                         : copy.source[from * copy.source_width.value + phase];
 }
 
 // Calls `visit` with the widest type, up to a vector, whose size divides `row_bytes`.
@@ -125,6 +166,11 @@ cudaError_t launch_copy_rows(const RowCopyShape& shape, WithMap with_map, cudaSt
                                           rounds,
                                           bit_cast<Vector<Unit>>(shape.fill)};
           return with_map(index, [&]<class RowMap>(const RowMap& map, int64_t shared_bytes = 0) {
+            if constexpr (sizeof(Index) == 4 && requires { map.source_row(index); }) {
+              if (copy.size <= few_elements())
+                return run(copy_units<Unit, RowMap>, Grid::covering(copy.size, kCopyThreads),
+                           stream, copy, map);
+            }
             return run(copy_rows<Unit, Index, RowMap>,
                        {ceil_div(blocks, rounds), kCopyThreads, shared_bytes}, stream, copy, map);
           });

@@ -10,6 +10,10 @@ struct TiledRow {
 
   __device__ const TiledRow& for_rows(Index, Index) const { return *this; }
   __device__ Index source_row(Index row) const { return walk.offset(row); }
+
+  __device__ Index rows_in_order(Index row) const {
+    return walk.axes ? walk.sizes[0].value - walk.sizes[0].divide(row).remainder : 1;
+  }
 };
 
 }  // namespace

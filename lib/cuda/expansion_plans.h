@@ -27,7 +27,7 @@ struct SpanSummary {
 // equal parts, which are added, and so on. A level's rows start where the sequence's own do,
 // divided by kFold for each level, so no more bookkeeping is needed.
 struct SequencePlan {
-  static constexpr int kMaxSpans = 1056, kFoldLog2 = 6, kFold = 1 << kFoldLog2;
+  static constexpr int kMaxSpans = 792, kFoldLog2 = 6, kFold = 1 << kFoldLog2;
   static constexpr int kScanStep = 2048;
 
   int64_t count, total_rows;

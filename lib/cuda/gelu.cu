@@ -9,27 +9,34 @@ constexpr int kThreads = 256;
 constexpr int kVectors = 2;
 
 template <class T>
-__device__ __noinline__ T bias_of_element(const Gelu& p, const AnyDivisor& n, int64_t index) {
-  const auto [row, column] = n.divide(index);
-  return p.bias.row<T>(row)[column];
+__device__ __noinline__ const T* bias_of_row(const Gelu& p, int64_t row) {
+  return p.bias.row<T>(row);
 }
 
 template <class T>
 __device__ __forceinline__ Vector<T> bias_of_vector(const Gelu& p, const AnyDivisor& n,
                                                     int64_t first) {
-  const auto [row, column] = n.divide(first);
-  const T* bias = p.bias.row<T>(row) + column;
-  if (n.value % Vector<T>::kSize == 0) return load_aligned(bias);
-  if (column + 2 * Vector<T>::kSize <= n.value) return load_unaligned(bias);
+  auto [row, column] = n.divide(first);
+  const T* bias = p.bias.row<T>(row);
+  if (n.value % Vector<T>::kSize == 0) return load_aligned(bias + column);
+  if (column + 2 * Vector<T>::kSize <= n.value) return load_unaligned(bias + column);
   Vector<T> vector;
 #pragma unroll
-  for (int e = 0; e < vector.kSize; ++e) vector.element[e] = bias_of_element<T>(p, n, first + e);
+  for (T& each : vector.element) {
+    if (column == n.value) {
+      column = 0;
+      if (!p.bias.is_same_for_all_rows()) bias = bias_of_row<T>(p, ++row);
+    }
+    each = bias[column++];
+  }
   return vector;
 }
 
+// The first `vector_blocks` take vectors. The others take what remains, an element for each thread.
 template <class T, bool kApproximate, bool kSlope, bool kBias>
 __global__ void __launch_bounds__(kThreads)
-    gelu(const __grid_constant__ Gelu p, const __grid_constant__ AnyDivisor n) {
+    gelu(const __grid_constant__ Gelu p, const __grid_constant__ AnyDivisor n,
+         uint32_t vector_blocks) {
   constexpr int kSize = Vector<T>::kSize, kStep = kThreads * kSize;
   const auto apply = [](Real<T> x, T tangent) {
     const GeluTail<ThreadMath<Real<T>>, T, kApproximate> tail(x);
@@ -38,18 +45,18 @@ __global__ void __launch_bounds__(kThreads)
   const T *xs = static_cast<const T*>(p.x),
           *tangents = kSlope ? static_cast<const T*>(p.tangent) : xs;
   T* out = static_cast<T*>(p.out);
-  const int64_t begin = int64_t{blockIdx.x} * (kVectors * kStep), size = p.rows * p.n;
-  // The last block goes an element at a time.
-  if (begin + kVectors * kStep > size) {
-#pragma unroll 4
-    for (int64_t i = begin + threadIdx.x; i < size; i += kThreads) {
-      out[i] = narrow<T>(apply(
-          kBias ? widen(xs[i]) + widen(bias_of_element<T>(p, n, i)) : widen(xs[i]), tangents[i]));
-    }
+  if (blockIdx.x >= vector_blocks) {
+    const int64_t i =
+        int64_t{vector_blocks} * (kVectors * kStep - kThreads) + global_thread<int64_t>();
+    if (i >= p.rows * p.n) return;
+    const T x = xs[i], tangent = tangents[i];
+    const auto [row, column] = n.divide(i);
+    out[i] =
+        narrow<T>(apply(kBias ? widen(x) + widen(p.bias.row<T>(row)[column]) : widen(x), tangent));
     return;
   }
 
-  const int64_t first = begin + threadIdx.x * kSize;
+  const int64_t first = int64_t{blockIdx.x} * (kVectors * kStep) + threadIdx.x * kSize;
   Vector<T> x[kVectors], tangent[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
@@ -82,8 +89,10 @@ cudaError_t launch(const Gelu& p, Workspace, cudaStream_t stream) {
         p.approximate
             ? (p.tangent ? choose_kernel<T, true, true>(p) : choose_kernel<T, true, false>(p))
             : (p.tangent ? choose_kernel<T, false, true>(p) : choose_kernel<T, false, false>(p));
-    return run(kernel, {ceil_div(p.rows * p.n, kVectors * kThreads * Vector<T>::kSize), kThreads},
-               stream, p, AnyDivisor(p.n));
+    const int64_t size = p.rows * p.n, block_size = kVectors * kThreads * Vector<T>::kSize;
+    const int64_t vector_blocks = size <= few_elements() / 2 ? 0 : size / block_size;
+    const int64_t blocks = vector_blocks + ceil_div(size - vector_blocks * block_size, kThreads);
+    return run(kernel, {blocks, kThreads}, stream, p, AnyDivisor(p.n), vector_blocks);
   });
 }
 

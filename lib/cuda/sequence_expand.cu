@@ -20,17 +20,30 @@ __device__ __forceinline__ void label_by_marking(const Index* starts, uint32_t e
   using Four = Vector<uint32_t, 4>;
   Four* fours = reinterpret_cast<Four*>(labels);
   const uint32_t steps = (rows + 4 * kCopyThreads - 1) / (4 * kCopyThreads);
+#pragma unroll 1
   for (uint32_t step = 0; step < steps; ++step) fours[step * kCopyThreads + threadIdx.x] = {};
   __syncthreads();
-#pragma unroll 4
-  for (uint32_t entry = threadIdx.x; entry < entries; entry += kCopyThreads) {
-    const Index start = larger(starts[entry], first_row);
-    if (smaller<Index>(starts[entry + 1], first_row + rows) > start)
-      labels[start - first_row] = entry;
+  // The loads of a batch come before its stores, which the compiler cannot tell apart from them.
+  constexpr int kBatch = 4;
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x; first < entries; first += kBatch * kCopyThreads) {
+    Index bounds[kBatch][2] = {};
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const Index* start = starts + first + b * kCopyThreads;
+      if (first + b * kCopyThreads < entries) bounds[b][0] = start[0], bounds[b][1] = start[1];
+    }
+#pragma unroll
+    for (int b = 0; b < kBatch; ++b) {
+      const Index start = larger(bounds[b][0], first_row);
+      if (smaller<Index>(bounds[b][1], first_row + rows) > start)
+        labels[start - first_row] = first + b * kCopyThreads;
+    }
   }
   __syncthreads();
   Four* own = fours + threadIdx.x * steps;
   uint32_t highest = 0;
+#pragma unroll 1
   for (uint32_t step = 0; step < steps; ++step) {
     for (const uint32_t label : own[step].element) highest = larger(highest, label);
   }
@@ -42,6 +55,7 @@ __device__ __forceinline__ void label_by_marking(const Index* starts, uint32_t e
   __syncthreads();
   highest = highest_of_lanes(lane_id() < threadIdx.x / kWarpSize ? of_warps[lane_id()] : 0);
   if (lower) highest = nearest;
+#pragma unroll 1
   for (uint32_t step = 0; step < steps; ++step) {
     Four four = own[step];
     for (uint32_t& label : four.element) label = highest = larger(highest, label);

@@ -169,7 +169,7 @@ cudaError_t launch_typed(const SumRepeats& p, const SequencePlan& plan, Carver c
   for (int level = 1; level <= copies.folds; ++level) {
     copies.folded[level] = carver.take<Vector<Real<T>, N>>(s.items * plan.fold_bytes(level));
     const int64_t folded = (s.items * s.total_rows >> level * kFoldLog2) * packs;
-    const int64_t blocks = std::min<int64_t>(ceil_div(folded, kThreads), 4 * multiprocessors());
+    const int64_t blocks = std::min<int64_t>(ceil_div(folded, kThreads), 6 * multiprocessors());
     JAXOPS_TRY(run(fold_copies<T, N, Index>, {blocks, kThreads}, stream, copies, level, folded,
                    summaries, s.items * plan.spans()));
   }

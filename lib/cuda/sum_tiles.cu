@@ -30,9 +30,11 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t lanes = 1u << shape.lanes_log2, lane = threadIdx.x & (lanes - 1);
   const Index output = group * (kThreads >> shape.lanes_log2) + (threadIdx.x >> shape.lanes_log2);
   const Index base = shape.sums.offset(smaller<Index>(output, shape.outputs - 1) * kOut);
-  const Index end =
-      output < shape.outputs ? smaller<Index>((part + 1) * shape.part_loads, shape.loads) : 0;
+  const Index end = smaller<Index>((part + 1) * shape.part_loads, shape.loads);
 
+  const auto load_at = [&](Index offset) {
+    return *reinterpret_cast<const Vector<T, kLoad>*>(tiled + (base + offset));
+  };
   const auto load = [&](Index i) -> Vector<T, kLoad> {
     if constexpr (kTerms == Terms::kRun) {
       // The aligned vectors that overlap the run, without what lies outside it.
@@ -47,16 +49,27 @@ __global__ void __launch_bounds__(kThreads)
       }
       return edge;
     } else {
-      return *reinterpret_cast<const Vector<T, kLoad>*>(tiled + (base + shape.terms.offset(i)));
+      return load_at(shape.terms.offset(i));
     }
   };
   Vector<Real<T>, kLoad> sum{};
 #pragma unroll 1
-  for (Index i = part * shape.part_loads + lane; i < end; i += kBatch * lanes) {
+  for (Index first = part * shape.part_loads; first < end; first += kBatch * lanes) {
     Vector<T, kLoad> batch[kBatch] = {};
+    if (kTerms != Terms::kRun && kBatch * lanes <= kWarpSize) {
+      // The warp's sums have their terms at the same offsets, so each lane finds one of those.
+      const Index own = shape.terms.offset(first + lane_id());
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      if (i + b * lanes < end) batch[b] = load(i + b * lanes);
+      for (int b = 0; b < kBatch; ++b) {
+        const Index offset = __shfl_sync(kAllLanes, own, b * lanes + lane);
+        if (first + b * lanes + lane < end) batch[b] = load_at(offset);
+      }
+    } else {
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        if (first + b * lanes + lane >= end) break;
+        batch[b] = load(first + b * lanes + lane);
+      }
     }
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) add_to(sum, batch[b]);
@@ -96,7 +109,9 @@ __global__ void __launch_bounds__(kThreads)
   of_lanes[threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.x >= kColumns || index >= sums) return;
-  for (int lane = 1; lane < kLanes; ++lane) sum += of_lanes[lane * kColumns + threadIdx.x];
+#pragma unroll 8
+  for (uint32_t lane = 1; lane < smaller<uint32_t>(parts, kLanes); ++lane)
+    sum += of_lanes[lane * kColumns + threadIdx.x];
   out[index] = narrow<T>(sum);
 }
 
