@@ -120,6 +120,7 @@ def search(
 
     def advance(column: jax.Array, carry: tuple[_Beams, Leaves]) -> tuple[_Beams, Leaves]:
         (tokens, scores, trail, record, sums), leaves = carry
+        column = jnp.asarray(column, np.int32)  # With jit disabled, it is a Python number.
         logits, *flat = jax.core.eval_jaxpr(program.step, weights, tokens, *jax.tree.leaves(leaves))
         logits = logits.astype(np.float32) if logits.dtype == np.float64 else logits
         logits = as_prompt(logits).reshape(*scores.shape, logits.shape[1])

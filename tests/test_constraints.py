@@ -96,6 +96,15 @@ def test_long_histories_that_hold_the_best_tokens(rng, vocab, beams, dtype, pena
     check_against_plain_search(table, ragged_prompt(rng, best, 1500), beams, 2, **rules)
 
 
+def test_a_search_of_fixed_length_with_jit_disabled(rng):
+    table, likely = likely_tokens_first(rng, 9)
+    options = {"num_beams": 2, "max_new_tokens": 3, "repetition_penalty": 1.2}
+    run = functools.partial(search, jnp.asarray(table), likely[None], **options)
+    want = run()
+    with jax.disable_jit():
+        np.testing.assert_array_equal(run().sequences, want.sequences)
+
+
 def random_members(rng, vocab, count, lengths, end=()):
     choices = [rng.integers(2, vocab, size) for size in (count // 2, 3, 3, 9)]
     rows = np.stack([rng.choice(tokens, count) for tokens in choices], 1).tolist()

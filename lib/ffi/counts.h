@@ -30,6 +30,7 @@ inline std::tuple<int64_t, int64_t, int32_t> total_counts(const Counts& repeats,
   int64_t sequences = 0, rows = 0;
   for (int64_t i = 0; i < count; ++i) {
     if (starts && starts[i + 1] < starts[i]) {
+      require_count("offsets", starts[i + 1]);
       throw pybind11::value_error("offsets must not decrease, got " + std::to_string(starts[i]) +
                                   " and then " + std::to_string(starts[i + 1]));
     }
