@@ -18,6 +18,13 @@ KINDS = ["auto", "explicit", "manual"]
 UNEVEN = [*((kind, 1000) for kind in KINDS), ("auto", 1001), ("auto", 5)]
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    """The mesh is made of CPU devices, so the answers that it is compared with come from one."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def run_on_mesh(kind, function, args, specs, axis_option=None):
     """Returns the results, the most elements in any collective, and the compiled program."""
     types = (AxisType.Explicit if kind == "explicit" else AxisType.Auto,) * 2

@@ -11,7 +11,8 @@ __device__ __forceinline__ char* dynamic_shared_memory() {
   return memory;
 }
 
-// Starts a 16-byte copy to shared memory, of which only the first `bytes` are read.
+// Starts a 16-byte copy to shared memory, of which the first `bytes` are read and the rest are
+// zero.
 __device__ __forceinline__ void start_copy(void* shared, const void* global, uint32_t bytes) {
   const uint32_t address = __cvta_generic_to_shared(shared);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
