@@ -11,8 +11,7 @@ __device__ __forceinline__ char* dynamic_shared_memory() {
   return memory;
 }
 
-// Starts a 16-byte copy to shared memory, of which the first `bytes` are read and the rest are
-// zero.
+// Starts a 16-byte copy to shared memory, of which only the first `bytes` are read.
 __device__ __forceinline__ void start_copy(void* shared, const void* global, uint32_t bytes) {
   const uint32_t address = __cvta_generic_to_shared(shared);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),

@@ -20,9 +20,9 @@ __global__ void __launch_bounds__(kPackedThreads, 4)
   T* xs = reinterpret_cast<T*>(dynamic_shared_memory());
   T* ys = xs + (kLinear ? capacity : 0);
   for (int32_t i = threadIdx.x * N; i < block_size; i += kPackedThreads * N) {
-    start_copy_up_to(xs + i, static_cast<const T*>(p.x) + block_first + i, block_size - i);
-    if (kLinear)
-      start_copy_up_to(ys + i, static_cast<const T*>(p.y) + block_first + i, block_size - i);
+    const uint32_t bytes = smaller(block_size - i, N) * sizeof(T);
+    start_copy(xs + i, static_cast<const T*>(p.x) + block_first + i, bytes);
+    if (kLinear) start_copy(ys + i, static_cast<const T*>(p.y) + block_first + i, bytes);
   }
 
   const BlockTeam team(shape);

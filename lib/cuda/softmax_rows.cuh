@@ -75,10 +75,10 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
   };
 
   const T *x = static_cast<const T*>(p.x) + row.first, *y = static_cast<const T*>(p.y) + row.first;
-  const int32_t readable = p.n + (team.row + 1 < p.outer ? smaller<int64_t>(N, p.n) : 0);
   each_vector(read_end, [&](int32_t first, uint32_t slot) {
-    start_copy_up_to(xs[slot].element, x + first, readable - first);
-    if (kLinear) start_copy_up_to(ys[slot].element, y + first, readable - first);
+    const uint32_t bytes = smaller(row.length - first, N) * sizeof(T);
+    start_copy(xs + slot, x + first, bytes);
+    if (kLinear) start_copy(ys + slot, y + first, bytes);
   });
   if (row.where) {
     each_vector(read_end, [&](int32_t first, uint32_t slot) {

@@ -44,14 +44,6 @@ __device__ __forceinline__ Vector<T> load_unaligned(const T* pointer) {
   return bit_cast<Vector<T>>(Bytes16{{word[0], word[1], word[2], word[3]}});
 }
 
-// Starts copying a vector to shared memory, or what there is of it before the array's end.
-template <class T>
-__device__ __forceinline__ void start_copy_up_to(T* shared, const T* global, int32_t count) {
-  if (count >= Vector<T>::kSize) return start_copy(shared, global, kVectorBytes);
-#pragma unroll 1
-  for (int32_t e = 0; e < count; ++e) shared[e] = global[e];
-}
-
 template <class T>
 __device__ __forceinline__ Vector<T> load_shared(const Vector<T>* vector) {
   return bit_cast<Vector<T>>(*reinterpret_cast<const uint4*>(vector));
