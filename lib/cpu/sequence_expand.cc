@@ -1,5 +1,6 @@
 #include <memory>
 
+#include "cpu/pages.h"
 #include "cpu/rows.h"
 #include "cpu/run.h"
 
@@ -16,6 +17,8 @@ class Layout {
         starts_(std::make_unique_for_overwrite<int64_t[]>(size_ + 1)),
         sources_(sequences.offsets ? std::make_unique_for_overwrite<int64_t[]>(size_ + 1)
                                    : nullptr) {
+    prefer_huge_pages(starts_.get(), size_ * sizeof(int64_t));
+    if (sources_) prefer_huge_pages(sources_.get(), size_ * sizeof(int64_t));
     threads.for_ranges(sequences.items, per_item_, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) lay_out(sequences, item);
     });
@@ -159,11 +162,16 @@ void run(const SumRepeats& p, const Threads& threads) {
 }
 
 void run(const RunningTotal& p, const Threads& threads) {
-  const Layout layout(p.sequences, threads);
-  for (int64_t item = 0, i = 0; item < p.sequences.items; ++item) {
-    for (const int64_t end = i + layout.per_item(); i < end; ++i)
-      p.out[i] = layout.starts()[i] - item * p.sequences.total_rows;
-  }
+  const Sequences s = p.sequences;
+  threads.for_ranges(s.items, s.entries(), [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      const int32_t* sizes = s.repeats + item * s.count;
+      int32_t* out = p.out + item * s.entries();
+      uint64_t total = out[0] = 0;
+      for (int32_t i = 0, count = s.count; i < count; ++i)
+        out[i + 1] = std::min<uint64_t>(total += s.expanded_size(sizes[i], 1), s.total_rows);
+    }
+  });
 }
 
 }  // namespace jaxops::cpu
