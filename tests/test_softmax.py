@@ -99,6 +99,7 @@ def test_row_lengths_and_axes(rng, shape, axis, masked):
 def test_every_pair_of_dtypes(rng, x64, dtype, result):
     for op, shape, axis in [
         ("softmax", (5, 777), 1),
+        ("log_softmax", (70, 9), 1),
         ("log_softmax", (300, 63), 1),
         ("softmin", (9, 70), 0),
         ("softmax", (70, 3), 1),

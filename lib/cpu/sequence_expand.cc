@@ -7,6 +7,17 @@
 namespace jaxops::cpu {
 namespace {
 
+// Where an item's sequences start in the result, from `base` on, if each is one row.
+template <class Index>
+void lay_out_rows(const Sequences s, int64_t item, uint64_t base, Index* starts) {
+  const int32_t* repeats = s.repeats + item * s.count;
+  const uint64_t total = s.total_rows;
+  uint64_t start = 0;
+  starts[0] = base;
+  for (int32_t i = 0; i < s.count; ++i)
+    starts[i + 1] = base + std::min(start += s.expanded_size(repeats[i], 1), total);
+}
+
 // Where every item's sequences start in x and in the result, with rows counted through all items.
 // Each item ends with an entry for its padding, and one more entry ends the whole.
 class Layout {
@@ -40,15 +51,11 @@ class Layout {
   void lay_out(const Sequences s, int64_t item) {
     int64_t *starts = &starts_[item * per_item_],
             *sources = sources_ ? &sources_[item * per_item_] : nullptr;
-    const int32_t* repeats = s.repeats + item * s.count;
     const uint64_t base = item * s.total_rows, total = s.total_rows;
+    if (!sources) return lay_out_rows(s, item, base, starts);
+    const int32_t* repeats = s.repeats + item * s.count;
     uint64_t start = 0;
     starts[0] = base;
-    if (!sources) {
-      for (int32_t i = 0; i < s.count; ++i)
-        starts[i + 1] = base + std::min(start += s.expanded_size(repeats[i], 1), total);
-      return;
-    }
     const int32_t* offsets = s.offsets + item * per_item_;
     int32_t offset = s.clamped(offsets[0]);
     sources[0] = item * s.rows + offset;
@@ -164,13 +171,8 @@ void run(const SumRepeats& p, const Threads& threads) {
 void run(const RunningTotal& p, const Threads& threads) {
   const Sequences s = p.sequences;
   threads.for_ranges(s.items, s.entries(), [&](int64_t begin, int64_t end) {
-    for (int64_t item = begin; item < end; ++item) {
-      const int32_t* sizes = s.repeats + item * s.count;
-      int32_t* out = p.out + item * s.entries();
-      uint64_t total = out[0] = 0;
-      for (int32_t i = 0, count = s.count; i < count; ++i)
-        out[i + 1] = std::min<uint64_t>(total += s.expanded_size(sizes[i], 1), s.total_rows);
-    }
+    for (int64_t item = begin; item < end; ++item)
+      lay_out_rows(s, item, 0, p.out + item * s.entries());
   });
 }
 

@@ -75,7 +75,7 @@ void run_typed(const Softmax& p, const Threads& threads) {
   const auto run_tiles = [&](TilePass pass) {
     threads.for_ranges(ceil_div(parts.columns(), kSoftmaxWidth),
                        60 + 0.6 * parts.size * kSoftmaxWidth, [&](int64_t begin, int64_t end) {
-                         SoftmaxTiles<T, Out> tiles(p, parts);
+                         SoftmaxTiles<T, Out> tiles(parts);
                          for (int64_t tile = begin; tile < end; ++tile)
                            tiles.run(tile * kSoftmaxWidth, pass);
                        });

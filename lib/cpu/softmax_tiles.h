@@ -66,8 +66,8 @@ class SoftmaxTiles {
   using Float = Real<T>;
 
  public:
-  SoftmaxTiles(const Softmax& problem, ColumnParts<Float>& parts)
-      : p_(problem),
+  explicit SoftmaxTiles(ColumnParts<Float>& parts)
+      : p_(parts.p),
         parts_(parts),
         n_(parts.size),
         transposes_(p_.inner.value == 1),
