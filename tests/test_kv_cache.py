@@ -75,9 +75,10 @@ def check_against_a_gathered_cache(shape, run=Native):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("size", [32, 64, 80, 128, 200, 256])
-def test_head_sizes(size, dtype):
+@pytest.mark.parametrize("prompt", [21, 530])
+def test_head_sizes(size, dtype, prompt):
     check_against_a_gathered_cache(
-        Shape(size=size, dtype=dtype, group=1 + size % 3, biased=size < 99)
+        Shape(size=size, prompt=prompt, dtype=dtype, group=1 + size % 3, biased=size < 99)
     )
 
 
@@ -90,6 +91,7 @@ def test_head_sizes(size, dtype):
         Shape(beams=2, group=19, kv_heads=1, dtype="float16", biased=True),
         Shape(beams=37, size=32, batch=1),
         Shape(size=5),
+        Shape(size=12),
         Shape(size=264, dtype="bfloat16"),
         # Long enough to be split, and to need several lists.
         Shape(batch=1, kv_heads=1, prompt=2600, beams=3, biased=True),

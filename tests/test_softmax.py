@@ -19,6 +19,7 @@ SHAPES = [
     *[((3, 5, 2), 1), ((7, 100, 3), 1), ((2, 700, 37), 1), ((80, 300, 64), 1), ((9001, 5), 0)],
     *[((70001, 9), 1), ((20001, 31), 1), ((4001, 197), 1), ((1201, 512), 1), ((140001, 4), 1)],
     *[((8, 3001), 0), ((21, 40001), 0), ((300001, 2), 0), ((2, 8200, 33), 1)],
+    *[((4, 151936), 1), ((57, 14098), 1), ((1027, 1466), 1), ((1, 300001), 1), ((5000, 140), 1)],
 ]
 
 
@@ -92,6 +93,14 @@ def test_row_lengths_and_axes(rng, shape, axis, masked):
             options["where"] = rng.random(shape) < 0.7
     for dtype in (np.float32, jnp.bfloat16):
         check(OPS[pick % 3], (2 * rng.standard_normal(shape)).astype(dtype), axis, **options)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 4])
+@pytest.mark.parametrize("op", OPS[:2])
+def test_very_many_tiny_rows_with_lengths(rng, op, n):
+    rows = 600000 // n + 3
+    x = rng.standard_normal((rows, n)).astype([np.float32, np.float16][(n + OPS.index(op)) % 2])
+    check(op, x, length=rng.integers(-1, n + 2, rows))
 
 
 @pytest.mark.parametrize("result", FLOATS)

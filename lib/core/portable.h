@@ -56,4 +56,6 @@ constexpr int ceil_log2(int64_t n) {
 
 constexpr int64_t ceil_pow2(int64_t n) { return int64_t{1} << ceil_log2(n); }
 
+constexpr int64_t floor_pow2(int64_t n) { return ceil_pow2(n + 1) / 2; }
+
 }  // namespace jaxops

@@ -1,5 +1,7 @@
 // A block lists the distinct keys that its beams can see, and its warps share out that list. So an
 // ancestor is read once however many beams descend from it, and a dead branch is never read.
+#include "cuda/attention_direct.cuh"
+#include "cuda/attention_partial.cuh"
 #include "cuda/attention_tile.cuh"
 #include "cuda/launch.h"
 
@@ -43,44 +45,6 @@ struct QueryTile {
     const auto [beam, member] = shape.tile_members.divide(index);
     return {first_beam + beam, first_member + member,
             index < shape.rows && first_beam + beam < p.beams && first_member + member < p.group};
-  }
-};
-
-// Four columns of a row's partial result.
-struct Partial {
-  Vector<float> sums{};
-  float max = -kInfinity<float>, total = 0;
-
-  __device__ static Partial merged(const float* row, int size, int column, int count, int stride) {
-    Partial all;
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) all.max = fmaxf(all.max, row[i * stride + size]);
-    const float base = all.max == -kInfinity<float> ? 0 : all.max;
-#pragma unroll 4
-    for (int i = 0; i < count; ++i, row += stride) {
-      const float weight = fast_exp(row[size] - base);
-      const auto sums = *reinterpret_cast<const Vector<float>*>(row + column);
-      all.total += weight * row[size + 1];
-#pragma unroll
-      for (int e = 0; e < 4; ++e) all.sums.element[e] += weight * sums.element[e];
-    }
-    return all;
-  }
-
-  __device__ void merge_lanes(int lanes) {
-    const float highest = reduce_lanes(max, lanes, [](float a, float b) { return fmaxf(a, b); });
-    const float weight = fast_exp(max - (highest == -kInfinity<float> ? 0 : highest));
-    total = sum_lanes(weight * total, lanes);
-#pragma unroll
-    for (float& sum : sums.element) sum = sum_lanes(weight * sum, lanes);
-  }
-
-  template <class T>
-  __device__ void finish(T* out) {
-    const float factor = total == 0 ? 0 : 1 / total;
-#pragma unroll
-    for (float& sum : sums.element) sum *= factor;
-    store_aligned(out, narrow_all<T>(sums.element));
   }
 };
 
@@ -227,8 +191,7 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
     const int64_t first = p.given_row(tile.item, row.beam, tile.head, row.member);
     const T* from = static_cast<const T*>(p.given);
     start_copy(queries + i / kVectors * Warp::kQueryStride + i % kVectors,
-               exists ? from + first + i % kVectors * Vector<T>::kSize : from,
-               exists ? kVectorBytes : 0);
+               exists ? from + first + i % kVectors * Vector<T>::kSize : from, exists);
   }
   EntryLister<T> lister(p, shape, tile, split);
   lister.fetch(0);
@@ -357,6 +320,7 @@ cudaError_t launch(const Attention& p, Workspace workspace, cudaStream_t stream)
                              .scale = static_cast<float>(p.scale),
                              .partials = reinterpret_cast<float*>(workspace.data)};
   return visit_narrow_float(p.type, [&]<class T>(T) {
+    if (suits_direct_attention(p, plan)) return launch_direct_attention<T>(p, stream);
     const auto sized = p.size <= 64    ? launch_sized<T, 64>
                        : p.size <= 128 ? launch_sized<T, 128>
                                        : launch_sized<T, 256>;

@@ -132,8 +132,7 @@ class WarpAttention {
         for (int v = 0; v < kVectors / 8; ++v) {
           const int vector = 8 * v + lane_id() % 8;
           const bool exists = first + row < list.count && vector < list.row_vectors;
-          start_copy(staged(part, row, vector), from + (exists ? vector : 0),
-                     exists ? kVectorBytes : 0);
+          start_copy(staged(part, row, vector), from + (exists ? vector : 0), exists);
         }
       }
     }

@@ -16,11 +16,16 @@ namespace jaxops::cuda {
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr int kMaxThreads = 1024;
 
+inline int current_device() {
+  int device = 0;
+  cudaGetDevice(&device);
+  return device;
+}
+
 // A failed query gives 1 here, and its error again at the launch that follows.
 inline int device_attribute(cudaDeviceAttr attribute) {
-  int device = 0, value = 1;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&value, attribute, device);
+  int value = 1;
+  cudaDeviceGetAttribute(&value, attribute, current_device());
   return value;
 }
 
@@ -29,6 +34,11 @@ inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessor
 // About as many threads as the GPU runs at once. Work on so few elements is all latency, and
 // finishes soonest with a thread for each.
 inline int64_t few_elements() { return acts_as_sm86 ? 1 : multiprocessors() * 2 * kMaxThreads; }
+
+// Whether a result is too large for the next kernel to find in the cache.
+inline bool outgrows_cache(int64_t bytes) {
+  return acts_as_sm86 || 2 * bytes > device_attribute(cudaDevAttrL2CacheSize);
+}
 
 // Leaves room for a kernel's static shared memory.
 inline int max_dynamic_shared_bytes() {
@@ -76,21 +86,6 @@ cudaError_t run(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   });
 }
 
-// Whether this GPU, and the code that it runs, can hold a cluster of `blocks`.
-template <class Kernel>
-bool fits_cluster(Kernel kernel, int blocks, int threads, int64_t shared_bytes) {
-  cudaFuncAttributes attributes{};
-  cudaFuncGetAttributes(&attributes, kernel);
-  if (attributes.ptxVersion < 90 || acts_as_sm86 || shared_bytes > max_dynamic_shared_bytes())
-    return false;
-  int clusters = 0;
-  with_config(kernel, {blocks, threads, shared_bytes, blocks}, nullptr,
-              [&](const cudaLaunchConfig_t* config) {
-                return cudaOccupancyMaxActiveClusters(&clusters, kernel, config);
-              });
-  return clusters > 0;
-}
-
 // For an op that works in place, where XLA has dropped the aliasing.
 inline cudaError_t copy_unless_aliased(void* to, const void* from, int64_t bytes,
                                        cudaStream_t stream) {
@@ -132,6 +127,17 @@ __device__ __forceinline__ T reduce_lanes(T value, int lanes, Combine combine) {
   return value;
 }
 
+// Combines each lane's value with those of all lower lanes. The whole warp must call it.
+template <class T, class Combine>
+__device__ __forceinline__ T scan_lanes(T value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value = combine(lower, value);
+  }
+  return value;
+}
+
 template <class T>
 __device__ __forceinline__ T sum_lanes(T value, int lanes = kWarpSize) {
   if constexpr (std::is_same_v<T, uint32_t>) {
@@ -148,12 +154,7 @@ __device__ __forceinline__ uint32_t count_lower_lanes(uint32_t lanes) {
 // compiled. It starts from `total`, which it advances. `warp_totals` is free again on return.
 template <class T>
 __device__ __forceinline__ T sum_lower_threads(T value, T* warp_totals, T& total) {
-  T through = value;
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const T lower = __shfl_up_sync(kAllLanes, through, distance);
-    if (lane_id() >= distance) through += lower;
-  }
+  const T through = scan_lanes(value, [](T a, T b) { return a + b; });
   const int warp = threadIdx.x / kWarpSize;
   if (lane_id() == kWarpSize - 1) warp_totals[warp] = through;
   __syncthreads();

@@ -11,11 +11,28 @@ __device__ __forceinline__ char* dynamic_shared_memory() {
   return memory;
 }
 
-// Starts a 16-byte copy to shared memory, of which only the first `bytes` are read.
-__device__ __forceinline__ void start_copy(void* shared, const void* global, uint32_t bytes) {
+// `pointer + step`, computed here and once. The compiler may otherwise compute all of a loop's
+// addresses at its start, or a shared base again for each load.
+template <class T>
+__device__ __forceinline__ T* advanced(T* pointer, int64_t step) {
+  pointer += step;
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+constexpr int kLineBytes = 128;
+
+// Starts bringing a line of global memory into the L2 cache.
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Starts a 16-byte copy to shared memory. What does not exist is not read, and becomes zero.
+__device__ __forceinline__ void start_copy(void* shared, const void* global, bool exists = true) {
   const uint32_t address = __cvta_generic_to_shared(shared);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
-               "r"(bytes)
+               "r"(exists ? 16 : 0)
                : "memory");
 }
 

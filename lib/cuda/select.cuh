@@ -14,8 +14,7 @@ inline int walk_threads(const SelectPlan& plan, int64_t items) {
   const int64_t soonest =
       std::max(batches < 2 * kMaxThreads ? std::min<int64_t>(batches, kMaxThreads / 2) : batches,
                2 * plan.capacity);
-  const int64_t filling =
-      ceil_pow2(ceil_div(int64_t{multiprocessors()} * kMaxThreads, items) + 1) / 2;
+  const int64_t filling = floor_pow2(ceil_div(int64_t{multiprocessors()} * kMaxThreads, items));
   const int64_t threads = std::max(std::min(soonest, filling), plan.capacity / 8);
   return std::clamp<int64_t>(ceil_pow2(threads), kWarpSize, kMaxThreads);
 }

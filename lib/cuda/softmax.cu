@@ -1,8 +1,10 @@
 // Chooses a softmax kernel and its launch shape from the row length (see cuda/softmax_plan.h).
+#include "cuda/cluster.cuh"
 #include "cuda/launch.h"
 #include "cuda/softmax_held.cuh"
 #include "cuda/softmax_packed.cuh"
 #include "cuda/softmax_plan.h"
+#include "cuda/softmax_quick.cuh"
 #include "cuda/softmax_rows.cuh"
 #include "cuda/softmax_tiny.cuh"
 
@@ -11,7 +13,7 @@ namespace {
 
 using Kernel = void (*)(Softmax, TeamShape);
 
-int floor_pow2_log2(int64_t n) { return ceil_log2(std::max<int64_t>(n, 1) + 1) - 1; }
+int floor_pow2_log2(int64_t n) { return ceil_log2(floor_pow2(n)); }
 
 // Threads take more elements each only once there are enough threads to fill the GPU.
 int64_t share_of(int64_t total, int64_t least, int64_t most) {
@@ -136,41 +138,59 @@ cudaError_t launch_held(const Softmax& p, void* partials, cudaStream_t stream) {
   return run_parts(kernel, grid, p, shape, stream);
 }
 
-template <class T, int kRow = 1>
+template <class T, TinyPass kPass, int kRow = 1>
 cudaError_t launch_tiny(const Softmax& p, cudaStream_t stream) {
   const int64_t row = p.n % Vector<T>::kSize ? p.n : Vector<T>::kSize;
-  if constexpr (kRow < kMaxTinyRow) {
-    if (row > kRow) return launch_tiny<T, kRow + 1>(p, stream);
+  if constexpr (kRow < kMaxTinyRow<kPass>) {
+    if (row > kRow) return launch_tiny<T, kPass, kRow + 1>(p, stream);
   }
   const int64_t blocks =
       ceil_div(p.outer * p.n, kTinyThreads * kTinyGroups<T, kRow> * kTinyGroup<T, kRow>);
-  return run(softmax_tiny<T, kRow>, {blocks, kTinyThreads}, stream, p, p.n / kRow);
+  return run(softmax_tiny<T, kPass, kRow>, {blocks, kTinyThreads}, stream, p, p.n / kRow);
+}
+
+// What the kernels with the least set-up can take.
+bool has_simple_rows(const Softmax& p) {
+  return !p.where.data && p.length.axes <= 1 && p.temperature.is_same_for_all_rows() &&
+         p.type == p.out_type;
 }
 
 template <class T>
 bool is_tiny(const Softmax& p) {
-  const bool plain = !p.length.data && !p.where.data && p.temperature.is_same_for_all_rows();
+  if (!has_simple_rows(p) || (p.n % Vector<T>::kSize != 0 && p.outer < 4096)) return false;
+  if (p.y || p.length.data) return p.n <= kMaxTinyRow<TinyPass::kLinear> && p.outer >= 16384;
   const bool suits_lanes = p.n == ceil_pow2(p.n) && p.n <= kWarpSize * Vector<T>::kSize;
   // Five or seven vectors of float32 for a thread strain the L1 cache.
-  const bool suits_threads = p.n <= kMaxTinyRow && (sizeof(T) == 2 || p.n < 5 || p.n % 2 == 0);
-  return plain && p.type == p.out_type && (suits_threads || suits_lanes) &&
-         (p.n % Vector<T>::kSize == 0 || p.outer >= 4096);
+  return suits_lanes ||
+         (p.n <= kMaxTinyRow<TinyPass::kPlain> && (sizeof(T) == 2 || p.n < 5 || p.n % 2 == 0));
+}
+
+// The few rows that end in part of a vector take a second launch.
+template <class T, bool kLinear>
+cudaError_t launch_tiny_and_rest(const Softmax& p, int64_t rest_rows, cudaStream_t stream) {
+  Softmax whole = p, rest = p;
+  whole.outer -= rest.outer = rest_rows;
+  rest.x = static_cast<const T*>(p.x) + whole.outer * p.n;
+  rest.out = static_cast<T*>(p.out) + whole.outer * p.n;
+  if (kLinear) rest.y = static_cast<const T*>(p.y) + whole.outer * p.n;
+  if (p.length.data) rest.length.data = p.length.row<int32_t>(whole.outer);
+  const auto launch = kLinear         ? launch_tiny<T, TinyPass::kLinear>
+                      : p.length.data ? launch_tiny<T, TinyPass::kMasked>
+                                      : launch_tiny<T, TinyPass::kPlain>;
+  JAXOPS_TRY(launch(whole, stream));
+  return launch_held<T, kLinear>(rest, nullptr, stream);
 }
 
 template <class T, bool kLinear>
 cudaError_t launch_typed(const Softmax& p, void* partials, cudaStream_t stream) {
   if (p.inner.value > 1) return launch_held<T, kLinear>(p, partials, stream);
   const bool small = p.outer * p.n <= 2 * few_elements() && p.n <= kFewHeld * kHeldThreads;
-  if constexpr (!kLinear && sizeof(T) < 8) {
-    // The few rows that end in part of a vector take a second launch.
-    Softmax whole = p, rest = p;
-    rest.outer = p.n % Vector<T>::kSize ? p.outer % Vector<T>::kSize : 0;
-    if (is_tiny<T>(p) && !(small && rest.outer)) {
-      whole.outer -= rest.outer;
-      rest.x = static_cast<const T*>(p.x) + whole.outer * p.n;
-      rest.out = static_cast<T*>(p.out) + whole.outer * p.n;
-      JAXOPS_TRY(launch_tiny<T>(whole, stream));
-      return launch_held<T, kLinear>(rest, partials, stream);
+  if constexpr (sizeof(T) < 8) {
+    const int64_t rest_rows = p.n % Vector<T>::kSize ? p.outer % Vector<T>::kSize : 0;
+    if (is_tiny<T>(p) && !(small && rest_rows))
+      return launch_tiny_and_rest<T, kLinear>(p, rest_rows, stream);
+    if (has_simple_rows(p)) {
+      if (const auto launched = try_quick<T, kLinear>(p, stream)) return *launched;
     }
   }
   // Threads that take a row each make a warp's loads as far apart as the row is long.

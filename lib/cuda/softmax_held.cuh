@@ -19,15 +19,6 @@ constexpr int held_capacity(Sharing sharing) {
   return sharing == Sharing::kThread ? 2 * kFewHeld : kFewHeld;
 }
 
-// The compiler would otherwise compute every address at the start, and keep them all.
-template <class T>
-__device__ __forceinline__ T* advanced(T* pointer, int64_t step) {
-  pointer += step;
-  asm volatile("" : "+l"(pointer));
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
-}
-
 template <class T, bool kLinear, Sharing kSharing, int kHeld = held_capacity<T, kLinear>(kSharing)>
 __global__ void __launch_bounds__(kHeldThreads,
                                   kSharing == Sharing::kBlocks || sizeof(T) == 8 ? 3 : 6 - kLinear)

@@ -19,10 +19,16 @@ __global__ void __launch_bounds__(kPackedThreads, 4)
   const int32_t block_size = smaller<int64_t>(capacity, p.outer * p.n - block_first);
   T* xs = reinterpret_cast<T*>(dynamic_shared_memory());
   T* ys = xs + (kLinear ? capacity : 0);
-  for (int32_t i = threadIdx.x * N; i < block_size; i += kPackedThreads * N) {
-    const uint32_t bytes = smaller(block_size - i, N) * sizeof(T);
-    start_copy(xs + i, static_cast<const T*>(p.x) + block_first + i, bytes);
-    if (kLinear) start_copy(ys + i, static_cast<const T*>(p.y) + block_first + i, bytes);
+  const T *x = static_cast<const T*>(p.x) + block_first,
+          *y = static_cast<const T*>(p.y) + block_first;
+  const int32_t whole_size = block_size / N * N;
+  for (int32_t i = threadIdx.x * N; i < whole_size; i += kPackedThreads * N) {
+    start_copy(xs + i, x + i);
+    if (kLinear) start_copy(ys + i, y + i);
+  }
+  if (const int32_t i = whole_size + threadIdx.x; i < block_size) {
+    xs[i] = x[i];
+    if (kLinear) ys[i] = y[i];
   }
 
   const BlockTeam team(shape);

@@ -40,6 +40,18 @@ __device__ __forceinline__ void blank_elements(T (&elements)[N], uint32_t kept, 
   for (int e = 0; e < N; ++e) elements[e] = kept >> e & 1 ? elements[e] : blank;
 }
 
+// Stores what lies within a row of `n` elements.
+template <class T, int N>
+__device__ __forceinline__ void store_in_row(T* row, int32_t first, int32_t n,
+                                             const Vector<T, N> vector) {
+  if (first >= 0 && first + N <= n) return store_aligned(row + first, vector);
+  const uint32_t mine = elements_within<N>(first, n);
+#pragma unroll
+  for (int e = 0; e < N; ++e) {
+    if (mine >> e & 1) row[first + e] = vector.element[e];
+  }
+}
+
 // Shared memory for each vector that a thread holds.
 constexpr int softmax_row_bytes(bool linear, bool masked) {
   return (1 + linear) * kVectorBytes + masked;
@@ -75,40 +87,67 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
   };
 
   const T *x = static_cast<const T*>(p.x) + row.first, *y = static_cast<const T*>(p.y) + row.first;
-  each_vector(read_end, [&](int32_t first, uint32_t slot) {
-    const uint32_t bytes = smaller(row.length - first, N) * sizeof(T);
-    start_copy(xs + slot, x + first, bytes);
-    if (kLinear) start_copy(ys + slot, y + first, bytes);
+  // The array may end in part of a vector, which is copied an element at a time.
+  const int32_t whole_end = p.n - (team.row == p.outer - 1 ? (skew + p.n) % N : 0);
+  each_vector(smaller(read_end, whole_end), [&](int32_t first, uint32_t slot) {
+    start_copy(xs + slot, x + first);
+    if (kLinear) start_copy(ys + slot, y + first);
   });
+  if (whole_end < read_end) {
+    each_vector(read_end, [&](int32_t first, uint32_t slot) {
+      if (first != whole_end) return;
+#pragma unroll 1
+      for (int e = 0; first + e < read_end; ++e) {
+        xs[slot].element[e] = x[first + e];
+        if (kLinear) ys[slot].element[e] = y[first + e];
+      }
+    });
+  }
   if (row.where) {
     each_vector(read_end, [&](int32_t first, uint32_t slot) {
       masks[slot] =
           elements_where<N>(row.where, p.where.step, first, elements_within<N>(first, row.length));
     });
   }
-  // Most vectors are whole and unmasked, and one comparison finds them.
-  const uint32_t plain_below = row.where ? 0 : larger(row.length - N + 1, 0);
-  const auto is_plain = [&](int32_t first) { return static_cast<uint32_t>(first) < plain_below; };
+  // Most vectors are whole and unmasked. The others have a loop of their own, so that rows that
+  // share a warp reach their ends together.
+  const int32_t plain_end = row.where ? begin : smaller(read_end, row.length - N + 1);
+  const bool has_edges = row.where || (skew | row.length) % N;
+  const auto first_from = [&](int32_t position) {
+    return begin + (larger(position - begin + stride - 1, 0) & -stride);
+  };
+  const auto slot_of = [&](int32_t first) {
+    return threadIdx.x +
+           (static_cast<uint32_t>(first - begin) / N >> shape.lanes_log2) * blockDim.x;
+  };
+  const auto each_edge = [&](auto visit) {
+    if (!has_edges) return;
+    const int32_t after_plain = first_from(plain_end);
+#pragma unroll 1
+    for (int32_t first = begin < 0 ? begin : after_plain; first < read_end;
+         first = larger(first + stride, after_plain))
+      visit(first, slot_of(first));
+  };
   const auto kept_at = [&](int32_t first, uint32_t slot) -> uint32_t {
     return row.where ? masks[slot] : elements_within<N>(first, row.length);
   };
   finish_copies();
 
   RowReduction<Float, kLinear, Team<kWarpSize>> reduction(team, p.mode, row.scale);
-  each_vector(read_end, [&](int32_t first, uint32_t slot) {
-    if (!is_plain(first)) {
-      const uint32_t kept = kept_at(first, slot);
-      Vector<T> vector = xs[slot];
-      blank_elements(vector.element, kept, narrow<T>(blanks.x));
-      xs[slot] = vector;
-      if (kLinear) {
-        vector = ys[slot];
-        blank_elements(vector.element, kept, narrow<T>(blanks.y));
-        ys[slot] = vector;
-      }
+  each_edge([&](int32_t first, uint32_t slot) {
+    const uint32_t kept = kept_at(first, slot);
+    Vector<T> vector = xs[slot];
+    blank_elements(vector.element, kept, narrow<T>(blanks.x));
+    xs[slot] = vector;
+    if (kLinear) {
+      vector = ys[slot];
+      blank_elements(vector.element, kept, narrow<T>(blanks.y));
+      ys[slot] = vector;
     }
-    reduction.observe(load_shared(xs + slot));
   });
+  if (!kLinear)
+    each_vector(read_end,
+                [&](int32_t, uint32_t slot) { reduction.observe(load_shared(xs + slot)); });
   const auto for_each = [&](auto visit) {
     each_vector(read_end, [&](int32_t, uint32_t slot) {
       const Vector<T> a = load_shared(xs + slot), b = load_shared(ys + slot);
@@ -120,32 +159,26 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
 
   const auto write = [&]<class Out>(Out, auto result) {
     Out* out = static_cast<Out*>(p.out) + row.first;
-    const auto store = [&](int32_t first, const Vector<Out, N> vector) {
-      if (first >= 0 && first + N <= static_cast<int32_t>(p.n))
-        return store_aligned(out + first, vector);
-      const uint32_t mine = elements_within<N>(first, p.n);
-#pragma unroll
-      for (int e = 0; e < N; ++e) {
-        if (mine >> e & 1) out[first + e] = vector.element[e];
-      }
-    };
     Float values[N];
-    int32_t first = begin;
-#pragma unroll 1
-    for (uint32_t slot = threadIdx.x; first < read_end; first += stride, slot += blockDim.x) {
+    const auto solve = [&](uint32_t slot) {
       const Vector<T> a = load_shared(xs + slot), b = load_shared(ys + slot);
 #pragma unroll
       for (int e = 0; e < N; ++e) values[e] = result(widen(a.element[e]), widen(b.element[e]));
-      if (is_plain(first)) {
-        store_aligned(out + first, narrow_all<Out>(values));
-      } else {
-        blank_elements(values, kept_at(first, slot), blanks.out);
-        store(first, narrow_all<Out>(values));
-      }
-    }
+    };
+    each_vector(plain_end, [&](int32_t first, uint32_t slot) {
+      solve(slot);
+      if (first >= 0) store_aligned(out + first, narrow_all<Out>(values));
+    });
+    each_edge([&](int32_t first, uint32_t slot) {
+      solve(slot);
+      blank_elements(values, kept_at(first, slot), blanks.out);
+      store_in_row(out, first, p.n, narrow_all<Out>(values));
+    });
+    if (read_end == end) return;
     blank_elements(values, 0, blanks.out);
 #pragma unroll 1
-    for (; first < end; first += stride) store(first, narrow_all<Out>(values));
+    for (int32_t first = first_from(read_end); first < end; first += stride)
+      store_in_row(out, first, p.n, narrow_all<Out>(values));
   };
   visit_softmax_out<T>(p.out_type, [&](auto out) {
     reduction.with_result([&](auto result) { write(out, result); });

@@ -83,6 +83,18 @@ struct Team {
   }
 };
 
+// Sets `parts[part]`, in shared memory, in each of a cluster's `blocks`. Every thread calls it, as
+// one of `lanes` with the same `parts`, and must have called cluster_arrive once on entry.
+template <class T>
+__device__ __forceinline__ void share_with_cluster(T* parts, uint32_t part, uint32_t blocks,
+                                                   uint32_t lane, uint32_t lanes, const T& value) {
+  // This wait shows that every block has started.
+  cluster_wait();
+  for (uint32_t block = lane; block < blocks; block += lanes) in_block(parts, block)[part] = value;
+  cluster_arrive(__any_sync(kAllLanes, lane < blocks));
+  cluster_wait();
+}
+
 // One thread's share of a row's passes. `for_each(visit)` calls visit(x, y) on its elements.
 template <class Float, bool kLinear, class Team>
 class RowReduction {
@@ -124,14 +136,9 @@ class RowReduction {
       total.sum = team_.template reduce<1>(total.sum, add);
     }
     if (team_.exchange() == Exchange::kCluster) {
-      // The kernel arrived once on entry, so this wait shows that every block has started.
       __shared__ Part parts[Team::kHasColumns ? kMaxColumns : 1][kMaxCluster + 1];
       Part* mine = parts[team_.column()];
-      cluster_wait();
-      for (uint32_t block = team_.lane; block < shape.parts.value; block += team_.lanes())
-        in_block(mine, block)[team_.part] = total;
-      cluster_arrive(__any_sync(kAllLanes, team_.lane < shape.parts.value));
-      cluster_wait();
+      share_with_cluster(mine, team_.part, shape.parts.value, team_.lane, team_.lanes(), total);
       // A warp that is all on one row shares the work.
       constexpr int kLanes = Team::kHasColumns ? 1 : kWarpSize;
       const auto reduce = [](Float value, auto combine) {

@@ -56,6 +56,16 @@ __device__ __forceinline__ void store_aligned(T* pointer, const Vector<T, N>& ve
   *reinterpret_cast<Words*>(pointer) = bit_cast<Words>(vector);
 }
 
+// A streamed vector is the first to leave the cache, which keeps what is still being read there.
+template <class T, int N>
+__device__ __forceinline__ void store_aligned(T* pointer, const Vector<T, N>& vector,
+                                              bool streams) {
+  if constexpr (sizeof(vector) == kVectorBytes) {
+    if (streams) return __stcs(reinterpret_cast<uint4*>(pointer), bit_cast<uint4>(vector));
+  }
+  store_aligned(pointer, vector);
+}
+
 template <class T, class Count>
 __device__ __forceinline__ void store_up_to(T* pointer, const Vector<T> vector, Count count) {
   if (count >= vector.kSize) return store_aligned(pointer, vector);
