@@ -105,6 +105,7 @@ if(JAXOPS_CUDA)
     lib/cuda/gather.cu
     lib/cuda/gelu.cu
     lib/cuda/reorder.cu
+    lib/cuda/running_total.cu
     lib/cuda/scatter_add.cu
     lib/cuda/sequence_expand.cu
     lib/cuda/softmax.cu

@@ -121,15 +121,14 @@ def _sum_reference(expanded: jax.Array, *counts: jax.Array, rows: int) -> Sequen
     return [sums[:rows].astype(expanded.dtype)]
 
 
-def _expand_workspace(x: Any, repeats: Any, *offsets: Any, rows: int) -> int:
-    row_bytes = math.prod(x.shape[1:]) * x.dtype.itemsize
-    return _native.cpu.sequence_workspace(repeats.size, rows, row_bytes, False)
+def _scan_workspace(counts: Any) -> int:
+    return _native.cpu.sequence_workspace(counts.size, 0, 0)
 
 
 def _sum_workspace(expanded: Any, repeats: Any, *offsets: Any, rows: int) -> int:
     parts, part_bytes = _movement.float_parts(expanded.dtype)
     row_bytes = math.prod(expanded.shape[1:]) * parts * max(part_bytes, 4)
-    return _native.cpu.sequence_workspace(repeats.size, expanded.shape[0], row_bytes, True)
+    return _native.cpu.sequence_workspace(repeats.size, expanded.shape[0], row_bytes)
 
 
 def _declare(name: str, reference: Any, has_kernel: Any, workspace: Any) -> Op:
@@ -149,7 +148,7 @@ expand_op = _declare(
     "sequence_expand",
     _expand_reference,
     _movement.can_copy,
-    _expand_workspace,
+    lambda x, repeats, *offsets, rows: _scan_workspace(repeats),
 )
 sum_op = _declare("sum_repeats", _sum_reference, _movement.can_add, _sum_workspace)
 
@@ -168,5 +167,5 @@ running_total_op = Op(
     lambda sizes: Signature([("sizes",)], [("offsets",)], [np.int32], {"offsets": sizes.size + 1}),
     lambda sizes: [_running_total(sizes, _checks.INT32_MAX)],
     attributes=lambda sizes: {},
-    cuda_workspace_bytes=lambda sizes: _native.cpu.sequence_workspace(sizes.size, 0, 0, False),
+    cuda_workspace_bytes=_scan_workspace,
 )

@@ -85,6 +85,22 @@ def test_sequence_expand_and_its_gradient():
     assert pull_back(out)[0].tolist() == [2**30, 2**31, 2**31]
 
 
+@pytest.mark.parametrize("length", [1, 2])
+def test_many_sequences_and_their_gradient(length):
+    rows, width = 2**21, 345
+    labels = jnp.arange(rows) % 61
+    repeats = np.resize(np.int32([2, 0, 7]), rows // length)
+    repeats[-1] = 5000
+    offsets = None if length == 1 else np.arange(0, rows + 1, length, dtype=np.int32)
+    x = jnp.broadcast_to(labels[:, None].astype(jnp.bfloat16), (rows, width))
+    out, pull_back = jax.vjp(lambda x: jaxops.sequence_expand(x, repeats, offsets), x)
+    want = np.repeat(np.reshape(labels, (-1, length)), repeats, axis=0).ravel()
+    sums = (labels * np.repeat(repeats, length)).astype(jnp.bfloat16)
+    assert out.size > 2**31
+    for got, column in [(out, want), (pull_back(out)[0], sums)]:
+        assert jax.jit(lambda got, column: (got == column[:, None]).all())(got, column)
+
+
 def test_attention_over_a_long_prompt_and_a_large_cache():
     """The last layer of each lies past element 2^31."""
     rows, length = jnp.ones((1, 1, 128), jnp.bfloat16), 2**14

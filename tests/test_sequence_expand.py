@@ -69,11 +69,11 @@ def test_paddle_cases(args, expect):
         (1, ()),
         (9, (0,)),
         (40, (3, 7)),
-        (1022, (8,)),
-        (1023, ()),
-        (2047, (3,)),
-        (2048, ()),
-        (30000, ()),
+        (127, (8,)),
+        (128, ()),
+        (4095, (3,)),
+        (4096, ()),
+        (140000, ()),
     ],
 )
 def test_against_a_plain_loop(rng, sequences, row_shape, kind, has_offsets):
@@ -96,6 +96,23 @@ def test_dtypes(rng, x64, dtype, count_dtype):
 def test_dtypes_without_a_gradient(rng, dtype, width):
     x, repeats = rng.integers(0, 3, (300, width)).astype(dtype), rng.integers(0, 12, 300)
     assert_same_bits(jaxops.sequence_expand(x, repeats), np.repeat(x, repeats, axis=0))
+
+
+@pytest.mark.parametrize("decrease", [0, 126, 127, 128, 4095, 4096, 4299])
+def test_offsets_that_decrease_at_the_edge_of_a_tile(rng, decrease):
+    rows, repeats, offsets, total = make_counts(rng, 4300, "even", True)
+    offsets[decrease + 1] = offsets[decrease] - 1
+    check(Native(both_ways), *make_arrays(rng, rows, (), total, np.float32), repeats, offsets)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_counts_of_every_magnitude(seed):
+    rng = np.random.default_rng(seed)
+    repeats, lengths = (np.int32(most ** rng.random(400) ** 4) - 1 for most in (6000, 12))
+    offsets = np.cumsum([0, *lengths], dtype=np.int32) if seed % 2 else None
+    rows, total = (offsets[-1], repeats @ lengths) if seed % 2 else (400, repeats.sum())
+    row, dtype = [(), (2,), (8,), (7,)][seed // 2], [np.float32, np.float16][seed % 3 == 0]
+    check(Native(both_ways), *make_arrays(rng, rows, row, total - 9, dtype), repeats, offsets)
 
 
 def test_a_few_rows_among_very_many_empty_sequences(rng):
@@ -143,7 +160,7 @@ def test_reference_on_bad_counts(rng, plain_jax, has_offsets):
 
 
 @pytest.mark.parametrize("has_offsets", [False, True])
-@pytest.mark.parametrize("sequences", [5, 3000])
+@pytest.mark.parametrize("sequences", [5, 3000, 9000])
 def test_vmap_with_different_counts(rng, sequences, has_offsets):
     rows, total = (2 * sequences if has_offsets else sequences), 2 * sequences + 5000
     items = [
@@ -159,7 +176,7 @@ def test_vmap_with_different_counts(rng, sequences, has_offsets):
         jax.tree.map(assert_same_bits, got, want)
 
 
-@pytest.mark.parametrize("sequences", [0, 6, 5000])
+@pytest.mark.parametrize("sequences", [0, 6, 700, 5000])
 def test_expanded_offsets(rng, sequences):
     _, repeats, offsets, _ = make_counts(rng, sequences, "even", True)
     want = np.cumsum([0, *np.repeat(np.diff(offsets), repeats), 0, 0])

@@ -5,14 +5,21 @@ namespace jaxops::cuda {
 namespace {
 
 template <class Index>
-struct TiledRow {
+struct TiledRows {
   AxisWalk<Divisor<Index>, Index> walk;
 
-  __device__ const TiledRow& for_rows(Index, Index) const { return *this; }
-  __device__ Index source_row(Index row) const { return walk.offset(row); }
+  struct Cursor {
+    Index source, next_tile, left;  // `left` counts the rows before `next_tile`
+  };
 
-  __device__ Index rows_in_order(Index row) const {
-    return walk.axes ? walk.sizes[0].value - walk.sizes[0].divide(row).remainder : 1;
+  __device__ Cursor find(Index row) const {
+    const Index left = walk.axes ? walk.sizes[0].value - walk.sizes[0].divide(row).remainder : 1;
+    return {walk.offset(row), row + left, left};
+  }
+
+  __device__ void advance(Cursor& cursor) const {
+    ++cursor.source;
+    if (--cursor.left == 0) cursor = find(cursor.next_tile);
   }
 };
 
@@ -25,11 +32,10 @@ cudaError_t launch(const Expand& p, Workspace, cudaStream_t stream) {
       .source = p.x, .out = p.out, .row_bytes = rows.take_inner(false) * p.element_bytes};
   shape.times = rows.take_inner(true);
   shape.rows = shape.most_rows = rows.size();
-  shape.rounds = shape.row_bytes > kVectorBytes ? 4 : 1;
-  const auto with_map = [&]<class Index>(Index, auto launch) {
-    return launch(TiledRow<Index>{AxisWalk<Divisor<Index>, Index>::to_small(rows)});
-  };
-  return launch_copy_rows(shape, with_map, stream);
+  return with_row_copy(shape, [&]<class Unit, class Index>(const RowCopy<Unit, Index>& copy) {
+    const TiledRows<Index> map{AxisWalk<Divisor<Index>, Index>::to_small(rows)};
+    return launch_copy(copy, map, stream);
+  });
 }
 
 }  // namespace jaxops::cuda

@@ -1,79 +1,79 @@
 // The transpose of sequence_expand: each row's copies, added in a fixed order (see SequencePlan).
 #include "cuda/launch.h"
-#include "cuda/sequence_layout.cuh"
+#include "cuda/sequence_bounds.cuh"
 
 namespace jaxops::cuda {
 namespace {
 
-constexpr int kThreads = kScanThreads, kFoldLog2 = SequencePlan::kFoldLog2,
-              kFold = SequencePlan::kFold;
+constexpr int kThreads = 256, kFoldLog2 = SequencePlan::kFoldLog2, kFold = SequencePlan::kFold;
 
-// find_entry for a whole warp, which cuts the range 32 ways each round.
-template <class Index>
-__device__ __forceinline__ Index find_entry_together(const Index* table, Index low, Index high,
-                                                     Index row) {
+// The last of entries [low, high] whose bound is at most `row`, or else `low`. Each round cuts the
+// range kWays ways.
+template <int kWays, class T>
+__device__ __forceinline__ uint32_t find_entry(const T* bounds, uint32_t low, uint32_t high,
+                                               T row) {
 #pragma unroll 1
-  while (low < high) {
-    const Index step = (high - low + kWarpSize - 1) / kWarpSize,
-                probe = low + (lane_id() + 1) * step;
-    low += step * __popc(__ballot_sync(kAllLanes, probe <= high && table[probe] <= row));
-    high = smaller<Index>(high, low + step - 1);
+  for (uint32_t step = high - low + 1; step > 1;) {
+    step = (step + kWays - 1) / kWays;
+    uint32_t passed = 0;
+    if constexpr (kWays == kWarpSize) {
+      const uint32_t probe = low + lane_id() * step;
+      passed =
+          __popc(__ballot_sync(kAllLanes, lane_id() > 0 && probe <= high && bounds[probe] <= row));
+    } else {
+#pragma unroll
+      for (int way = 1; way < kWays; ++way)
+        passed += bounds[smaller(low + way * step, high)] <= row;
+    }
+    low = smaller(low + passed * step, high);
   }
   return low;
 }
 
-// Narrows entries [0, last] to those that hold rows [first_row, last_row], for the whole block.
 template <class Index>
-__device__ __forceinline__ Vector<Index, 2> find_block_entries(const Index* table, Index last,
-                                                               Index first_row, Index last_row) {
-  __shared__ Vector<Index, 2> found;
-  const uint32_t warp = threadIdx.x / kWarpSize;
-  if (warp < 2) {
-    const Index entry = find_entry_together<Index>(table, 0, last, warp ? last_row : first_row);
-    if (lane_id() == 0) found.element[warp] = entry;
-  }
-  __syncthreads();
-  return found;
-}
+struct Sequence {
+  Index start, length, times, cut;  // `cut` rows of one more copy precede the result's end
+};
 
 // A thread sums N neighbouring columns. Level 0 is the expanded rows, and the others are folds.
 template <class T, int N, class Index>
 struct Copies {
   using Sum = Vector<Real<T>, N>;
 
-  LayoutTables<Index> tables;
-  Divisor<Index> per_item, rows, packs;
-  Index last_entry;
+  SequenceBounds<Index> bounds;
+  Divisor<Index> packs;
+  Index total_rows;
+  uint32_t count, rows;
   const Vector<T, N>* expanded;
   int folds;
   Sum* folded[8];
 
-  struct Sequence {
-    Index start, length, times, cut;  // `cut` rows of one more copy precede the result's end
-  };
+  __device__ Index first_entry(Index item) const { return item * (count + 1); }
 
-  __device__ __forceinline__ Sequence sequence(Index entry) const {
-    const Index start = tables.starts[entry], size = tables.starts[entry + 1] - start;
-    if (!tables.sources) return {start, 1, size, 0};
-    if (per_item.divide(entry).remainder + 1 == per_item.value) return {start, 1, 0, 0};
-    const Index length = tables.sources[entry + 1] - tables.sources[entry];
+  // `entry` counts through all items, and is not the one after an item's last sequence.
+  __device__ __forceinline__ Sequence<Index> sequence(Index entry) const {
+    const Index start = bounds.starts[entry], size = bounds.starts[entry + 1] - start;
+    const Index length = bounds.sources ? bounds.sources[entry + 1] - bounds.sources[entry] : 1;
     if (length <= 1) return {start, 1, size, 0};
     return {start, length, size / length, size % length};
   }
 
-  // Adds `count` rows of a level, `stride` apart.
-  __device__ __forceinline__ void add(Sum& sum, int level, Index row, Index stride, Index count,
-                                      Index column) const {
+  __device__ Index position(int level, Index item, Index row, Index column) const {
+    return (item * (total_rows >> level * kFoldLog2) + row) * packs.value + column;
+  }
+
+  // Adds `count` units of a level, `step` apart.
+  template <int kBatch>
+  __device__ __forceinline__ void add(Sum& sum, int level, Index first, Index step,
+                                      int32_t count) const {
     const auto add_from = [&](const auto* source) {
-      source += row * packs.value + column;
-      const uint64_t step = stride * packs.value;
-      constexpr int kBatch = N == 1 ? 8 : 4;
 #pragma unroll 1
-      for (int32_t left = count; left > 0; left -= kBatch, source += kBatch * step) {
+      for (int32_t left = count; left > 0; left -= kBatch, first += kBatch * step) {
+        const auto* from = advanced(source, first);
         std::remove_cvref_t<decltype(*source)> batch[kBatch] = {};
 #pragma unroll
         for (int b = 0; b < kBatch; ++b) {
-          if (b < left) batch[b] = source[b * step];
+          if (b < left) batch[b] = from[uint64_t{step} * b];
         }
 #pragma unroll
         for (int b = 0; b < kBatch; ++b) add_to(sum, batch[b]);
@@ -89,67 +89,118 @@ struct Copies {
 
 template <class T, int N, class Index>
 __global__ void __launch_bounds__(kThreads)
-    fold_copies(const __grid_constant__ Copies<T, N, Index> copies, int level, Index size,
-                const SpanSummary* summaries, int64_t spans) {
+    fold_copies(const __grid_constant__ Copies<T, N, Index> copies, int level,
+                Divisor<uint32_t> item_blocks) {
   const int shift = level * kFoldLog2;
-  if (summaries) {
-    bool needed = false;
-#pragma unroll 4
-    for (int64_t i = threadIdx.x; i < spans; i += kThreads)
-      needed |= int64_t{summaries[i].most_times} >> shift > 0;
-    if (!__syncthreads_or(needed)) return;
-  }
-  for (Index i = global_thread<Index>(); i < size; i += gridDim.x * kThreads) {
+  const auto [item, block] = item_blocks.divide(blockIdx.x);
+  if (uint64_t{copies.bounds.most_times[item]} >> shift == 0) return;
+  const Index size = (copies.total_rows >> shift) * copies.packs.value,
+              first = copies.first_entry(item);
+  for (Index i = Index{block} * kThreads + threadIdx.x; i < size;
+       i += item_blocks.value * kThreads) {
     const auto [row, column] = copies.packs.divide(i);
-    const auto sequence =
-        copies.sequence(find_entry<Index>(0, copies.last_entry, [&, row = row](Index e) {
-          return copies.tables.starts[e] >> shift <= row;
-        }));
+    const Sequence<Index> sequence =
+        copies.sequence(first + find_entry<8, Index>(copies.bounds.starts + first, 0,
+                                                     copies.count - 1, ((row + 1) << shift) - 1));
     const Index into = row - (sequence.start >> shift),
                 part = (sequence.times >> shift) * sequence.length;
     if (into >= part) continue;
     Vector<Real<T>, N> sum{};
-    copies.add(sum, level - 1, (sequence.start >> (shift - kFoldLog2)) + into, part, kFold, column);
-    copies.folded[level][i] = sum;
+    const Index first_row = (sequence.start >> (shift - kFoldLog2)) + into;
+    copies.template add<N == 1 ? 32 : 8>(sum, level - 1,
+                                         copies.position(level - 1, item, first_row, column),
+                                         part * copies.packs.value, kFold);
+    copies.folded[level][copies.position(level, item, row, column)] = sum;
   }
+}
+
+// Row `into` of a sequence.
+template <class T, int N, class Index>
+__device__ __forceinline__ Vector<Real<T>, N> sum_of_row(const Copies<T, N, Index>& copies,
+                                                         Index item, Sequence<Index> sequence,
+                                                         Index packs, Index into, Index column) {
+  constexpr int kBatch = N == 1 ? 8 : 4;
+  const Index step = sequence.length * packs;
+  Index start = sequence.start, times = sequence.times, extra = into < sequence.cut;
+  Vector<Real<T>, N> sum{};
+  // The commonest case of the loop below.
+  if (times < kFold) {
+    copies.template add<kBatch>(sum, 0, copies.position(0, item, start + into, column), step,
+                                times + extra);
+    return sum;
+  }
+  // At each level, the copies that the next one did not fold.
+#pragma unroll 1
+  for (int level = 0; times > 0; ++level, start >>= kFoldLog2, extra = 0) {
+    const Index left = level == copies.folds ? times : times % kFold;
+    const Index first_row = start + (times - left) * sequence.length + into;
+    copies.template add<kBatch>(sum, level, copies.position(level, item, first_row, column), step,
+                                left + extra);
+    times = (times - left) >> kFoldLog2;
+  }
+  return sum;
 }
 
 template <class T, int N, class Index>
 __global__ void __launch_bounds__(kThreads)
-    sum_copies(const __grid_constant__ Copies<T, N, Index> copies, Index size, int rounds,
-               Vector<T, N>* out) {
-  const Index begin = Index{blockIdx.x} * rounds * kThreads,
-              end = smaller<Index>(begin + rounds * kThreads, size);
-  const Index* sources = copies.tables.sources;
-  Vector<Index, 2> range{};
-  if (sources)
-    range = find_block_entries(sources, copies.last_entry, copies.packs.divide(begin).quotient,
-                               copies.packs.divide(end - 1).quotient);
-#pragma unroll 1
-  for (Index i = begin + threadIdx.x; i < end; i += kThreads) {
-    const auto [row, column] = copies.packs.divide(i);
-    const Index entry = sources ? find_entry(range.element[0], range.element[1],
-                                             [&, row = row](Index e) { return sources[e] <= row; })
-                                : row + copies.rows.divide(row).quotient;
-    const auto sequence = copies.sequence(entry);
-    Vector<Real<T>, N> sum{};
-    // The first branch is the commonest case of the second. Rows before the first offset belong to
-    // no sequence.
-    if (!sources && sequence.times < kFold) {
-      copies.add(sum, 0, sequence.start, 1, sequence.times, column);
-    } else if (!sources || sources[entry] <= row) {
-      const Index into = sources ? row - sources[entry] : 0;
-      Index start = sequence.start, times = sequence.times, extra = into < sequence.cut;
-      // At each level, the copies that the next one did not fold.
-#pragma unroll 1
-      for (int level = 0; times + extra > 0; ++level, start >>= kFoldLog2, extra = 0) {
-        const Index left = level == copies.folds ? times : times % kFold;
-        copies.add(sum, level, start + (times - left) * sequence.length + into, sequence.length,
-                   left + extra, column);
-        times = (times - left) >> kFoldLog2;
-      }
+    sum_copies(const __grid_constant__ Copies<T, N, Index> copies, Divisor<uint32_t> item_blocks,
+               uint32_t block_size, Vector<T, N>* out) {
+  const auto [item, block] = item_blocks.divide(blockIdx.x);
+  const Index size = copies.rows * copies.packs.value, first = copies.first_entry(item);
+  const Index begin = Index{block} * block_size, end = smaller<Index>(begin + block_size, size);
+  const uint32_t* sources = copies.bounds.sources ? copies.bounds.sources + first : nullptr;
+  // The block's first and last sequences.
+  __shared__ uint32_t range[2];
+  if (sources) {
+    for (uint32_t side = threadIdx.x / kWarpSize; side < 2; side += blockDim.x / kWarpSize) {
+      const uint32_t row = copies.packs.divide(side ? end - 1 : begin).quotient;
+      const uint32_t entry = find_entry<kWarpSize>(sources, 0, copies.count - 1, row);
+      if (lane_id() == 0) range[side] = entry;
     }
-    out[i] = narrow_all<T>(sum.element);
+    __syncthreads();
+  }
+#pragma unroll 1
+  for (Index i = begin + threadIdx.x; i < end; i += blockDim.x) {
+    const auto [row, column] = copies.packs.divide(i);
+    const uint32_t entry =
+        sources ? find_entry<2, uint32_t>(sources, range[0], range[1], row) : row;
+    Sequence<Index> sequence = copies.sequence(first + entry);
+    const Index into = sources ? row - sources[entry] : 0;
+    // Rows outside the offsets belong to no sequence.
+    if (into >= sequence.length) sequence.times = sequence.cut = 0;
+    out[item * size + i] = narrow_all<T>(
+        sum_of_row<T, N, Index>(copies, item, sequence, copies.packs.value, into, column).element);
+  }
+}
+
+// Writing and reading the bounds of single scalars would cost as much as the result, so a warp
+// scans its own tile.
+template <class T, class Index>
+__global__ void __launch_bounds__(kTileThreads)
+    sum_scalars(const __grid_constant__ Copies<T, 1, Index> copies,
+                const __grid_constant__ TileTable<Index> table, Divisor<uint32_t> item_blocks,
+                T* out) {
+  __shared__ Index starts_of_warps[kTileWarps][kTileEntries + 1];
+  const auto [item, block] = item_blocks.divide(blockIdx.x);
+  const uint32_t warp = threadIdx.x / kWarpSize, tile = block * kTileWarps + warp;
+  LaneSequences<Index> own(table.sequences, item, tile);
+  const ItemStarts<Index> tile_starts = table.of_item(item);
+  if (tile >= table.tiles) return;
+  own.place(tile_starts[tile].expanded, copies.total_rows);
+  if (own.starts[kLaneEntries] > own.starts[0])
+    prefetch(copies.expanded + (item * copies.total_rows + own.starts[0]));
+  // Neighbouring lanes then take neighbouring rows.
+  Index* starts = starts_of_warps[warp];
+#pragma unroll
+  for (int e = 0; e < kLaneEntries; ++e) starts[lane_id() * kLaneEntries + e] = own.starts[e];
+  if (lane_id() == kWarpSize - 1) starts[kTileEntries] = own.starts[kLaneEntries];
+  __syncwarp();
+  const uint32_t rows = smaller<uint32_t>(copies.rows - tile * kTileEntries, kTileEntries);
+  out += Index{item} * copies.rows + tile * kTileEntries;
+#pragma unroll 1
+  for (uint32_t row = lane_id(); row < rows; row += kWarpSize) {
+    const Sequence<Index> sequence{starts[row], 1, starts[row + 1] - starts[row], 0};
+    out[row] = narrow<T>(sum_of_row<T, 1, Index>(copies, item, sequence, 1, 0, 0).element[0]);
   }
 }
 
@@ -157,26 +208,43 @@ template <class T, int N, class Index>
 cudaError_t launch_typed(const SumRepeats& p, const SequencePlan& plan, Carver carver,
                          cudaStream_t stream) {
   const Sequences& s = p.sequences;
-  const int64_t packs = p.row_size / N, size = s.items * s.rows * packs;
-  Copies<T, N, Index> copies{.per_item = Divisor<Index>(s.entries()),
-                             .rows = Divisor<Index>(s.rows),
+  const int64_t packs = p.row_size / N;
+  Copies<T, N, Index> copies{.bounds = {carver.take<Index>(s.items * 2 * plan.bound_bytes()),
+                                        carver.take<uint32_t>(s.items * plan.bound_bytes())},
                              .packs = Divisor<Index>(packs),
-                             .last_entry = static_cast<Index>(s.items * (s.entries()) - 1),
+                             .total_rows = static_cast<Index>(s.total_rows),
+                             .count = static_cast<uint32_t>(s.count),
+                             .rows = static_cast<uint32_t>(s.rows),
                              .expanded = static_cast<const Vector<T, N>*>(p.expanded),
                              .folds = plan.folds()};
-  SpanSummary* summaries;
-  JAXOPS_TRY(lay_out(s, plan, carver, copies.tables, stream, &summaries));
-  for (int level = 1; level <= copies.folds; ++level) {
+  copies.bounds.most_times = copies.bounds.sources + s.items * s.entries();
+  if (!s.offsets) copies.bounds.sources = nullptr;
+  for (int level = 1; level <= copies.folds; ++level)
     copies.folded[level] = carver.take<Vector<Real<T>, N>>(s.items * plan.fold_bytes(level));
-    const int64_t folded = (s.items * s.total_rows >> level * kFoldLog2) * packs;
-    const int64_t blocks = std::min<int64_t>(ceil_div(folded, kThreads), 6 * multiprocessors());
-    JAXOPS_TRY(run(fold_copies<T, N, Index>, {blocks, kThreads}, stream, copies, level, folded,
-                   summaries, s.items * plan.spans()));
+  TileTable<Index> table(s);
+  JAXOPS_TRY(measure_tiles(table, table.item_blocks(), carver, stream));
+  const bool has_scalars = p.row_size == 1 && !s.offsets;
+  if (!has_scalars || copies.folds)
+    JAXOPS_TRY(find_bounds(table, copies.bounds, has_scalars ? kFold : 0, stream));
+  for (int level = 1; level <= copies.folds; ++level) {
+    const int64_t folded = (s.total_rows >> level * kFoldLog2) * packs;
+    const int64_t blocks =
+        std::min(ceil_div(folded, kThreads), ceil_div(8 * multiprocessors(), s.items));
+    JAXOPS_TRY(run(fold_copies<T, N, Index>, {s.items * blocks, kThreads}, stream, copies, level,
+                   Divisor<uint32_t>(blocks)));
   }
-  const int rounds =
-      std::clamp<int64_t>(size / kThreads / (16 * multiprocessors()), 1, s.offsets ? 4 : 1);
-  return run(sum_copies<T, N, Index>, {ceil_div(size, rounds * kThreads), kThreads}, stream, copies,
-             size, rounds, static_cast<Vector<T, N>*>(p.out));
+  if constexpr (N == 1) {
+    if (has_scalars)
+      return run(sum_scalars<T, Index>, {s.items * table.item_blocks(), table.threads()}, stream,
+                 copies, table, Divisor<uint32_t>(table.item_blocks()), static_cast<T*>(p.out));
+  }
+  const int64_t size = s.rows * packs;
+  const int threads = std::min<int64_t>(round_up(size, kWarpSize), kThreads);
+  const int rounds = std::clamp<int64_t>(s.items * size / (2 * few_elements()), 1,
+                                         s.offsets && packs < kWarpSize ? 4 : 1);
+  const int64_t blocks = ceil_div(size, rounds * threads);
+  return run(sum_copies<T, N, Index>, {s.items * blocks, threads}, stream, copies,
+             Divisor<uint32_t>(blocks), rounds * threads, static_cast<Vector<T, N>*>(p.out));
 }
 
 }  // namespace
@@ -184,8 +252,9 @@ cudaError_t launch_typed(const SumRepeats& p, const SequencePlan& plan, Carver c
 cudaError_t launch(const SumRepeats& p, Workspace workspace, cudaStream_t stream) {
   const Sequences& s = p.sequences;
   if (s.items * s.rows * p.row_size == 0) return cudaSuccess;
-  const SequencePlan plan{s.count, s.total_rows, p.row_size * std::max(byte_width(p.type), 4),
-                          true};
+  if (s.count == 0)
+    return cudaMemsetAsync(p.out, 0, s.items * s.rows * p.row_size * byte_width(p.type), stream);
+  const SequencePlan plan{s.count, s.total_rows, p.row_size * std::max(byte_width(p.type), 4)};
   if (workspace.bytes < s.items * plan.item_bytes()) return cudaErrorInvalidValue;
   const Carver carver{workspace.data};
   const int64_t most =

@@ -53,10 +53,9 @@ PYBIND11_MODULE(_cpu, module) {
   });
   module.def("softmax_workspace", cuda::softmax_workspace);
   module.def("sum_tiles_workspace", cuda::sum_tiles_workspace);
-  module.def("sequence_workspace",
-             [](int64_t count, int64_t total_rows, int64_t row_bytes, bool sums) {
-               return cuda::SequencePlan{count, total_rows, row_bytes, sums}.item_bytes();
-             });
+  module.def("sequence_workspace", [](int64_t count, int64_t summed_rows, int64_t row_bytes) {
+    return cuda::SequencePlan{count, summed_rows, row_bytes}.item_bytes();
+  });
   module.def("beam_advance_workspace", cuda::beam_advance_workspace);
   module.def("scatter_add_workspace",
              [](int64_t outer, int64_t n, int64_t m, int64_t row, int bytes) {
