@@ -1,39 +1,80 @@
 // The transpose of expand: a sum over the factors that repeat, in a fixed order.
 #include "cuda/expansion_plans.h"
 #include "cuda/launch.h"
+#include "cuda/sum_split.cuh"
 #include "cuda/vector.cuh"
 
 namespace jaxops::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+// What a thread loads at a time: one element, an element for each of several sums that are a block
+// apart, a vector of neighbouring sums' terms, or a vector from a contiguous run of one sum's
+// terms.
+enum class Terms { kScalar, kSpread, kColumns, kRun };
 
-// What a thread loads at a time: one element, a vector of neighbouring sums' terms, or a vector
-// from a contiguous run of one sum's terms.
-enum class Terms { kScalar, kColumns, kRun };
+constexpr int kSpreadSums = 4;
 
+// Threads are numbered [team, column, lane], in the order of their terms in memory. Those of one
+// column share an output: one sum, or a vector of them.
 template <class Index>
 struct TileSums {
   AxisWalk<Divisor<Index>, Index> sums, terms;
   Divisor<Index> parts, run_vectors;
-  Index outputs, loads, part_loads, run;  // an output is one sum, or a vector of them
-  int lanes_log2;                         // that share an output
+  Index outputs, loads, part_loads, run;
+  uint32_t teams;
+  Divisor<uint32_t> columns;
+  int lanes_log2;
 };
 
-template <class T, Terms kTerms, class Index>
-__global__ void __launch_bounds__(kThreads)
-    sum_tiles(const __grid_constant__ TileSums<Index> shape, const T* __restrict__ tiled, T* out,
+// Leaves the total in the first team.
+template <class Sum>
+__device__ __forceinline__ void add_teams(Sum& total, uint32_t team, uint32_t teams,
+                                          uint32_t team_threads) {
+  Sum* totals = reinterpret_cast<Sum*>(dynamic_shared_memory());
+#pragma unroll 1
+  for (; teams > 1; teams = (teams + 3) / 4) {
+    const uint32_t left = (teams + 3) / 4;
+    if (team >= left && team < teams) totals[threadIdx.x] = total;
+    __syncthreads();
+#pragma unroll
+    for (uint32_t i = 1; i < 4; ++i) {
+      if (team < left && team + i * left < teams)
+        add_to(total, totals[threadIdx.x + i * left * team_threads]);
+    }
+  }
+}
+
+template <class T, class Out, Terms kTerms, class Index>
+__global__ void __launch_bounds__(kMaxThreads)
+    sum_tiles(const __grid_constant__ TileSums<Index> shape, const T* __restrict__ tiled, Out* out,
               Real<T>* partials) {
-  constexpr int kLoad = kTerms == Terms::kScalar ? 1 : Vector<T>::kSize;
+  constexpr bool kSpread = kTerms == Terms::kSpread;
+  constexpr int kLoad = kTerms == Terms::kScalar ? 1 : kSpread ? kSpreadSums : Vector<T>::kSize;
   constexpr int kOut = kTerms == Terms::kColumns ? kLoad : 1, kBatch = kLoad == 1 ? 8 : 4;
+  constexpr int kBases = kSpread ? kLoad : 1;
   const auto [group, part] = shape.parts.divide(blockIdx.x);
-  const uint32_t lanes = 1u << shape.lanes_log2, lane = threadIdx.x & (lanes - 1);
-  const Index output = group * (kThreads >> shape.lanes_log2) + (threadIdx.x >> shape.lanes_log2);
-  const Index base = shape.sums.offset(smaller<Index>(output, shape.outputs - 1) * kOut);
-  const Index end = smaller<Index>((part + 1) * shape.part_loads, shape.loads);
+  const auto [team, column] = shape.columns.divide(threadIdx.x >> shape.lanes_log2);
+  // The threads that share an output, and this one's place among them.
+  const uint32_t sharing = kSpread ? 1 : shape.teams << shape.lanes_log2;
+  const uint32_t place =
+      kSpread ? 0 : (team << shape.lanes_log2) + (threadIdx.x & ((1u << shape.lanes_log2) - 1));
+  const Index output = group * kBases * shape.columns.value + column;
+  Index bases[kBases];
+#pragma unroll
+  for (int e = 0; e < kBases; ++e)
+    bases[e] =
+        shape.sums.offset(smaller<Index>(output + e * kSumThreads, shape.outputs - 1) * kOut);
+  const Index base = bases[0], end = smaller<Index>((part + 1) * shape.part_loads, shape.loads);
 
   const auto load_at = [&](Index offset) {
-    return *reinterpret_cast<const Vector<T, kLoad>*>(tiled + (base + offset));
+    Vector<T, kLoad> terms;
+    if constexpr (kSpread) {
+#pragma unroll
+      for (int e = 0; e < kLoad; ++e) terms.element[e] = tiled[bases[e] + offset];
+    } else {
+      terms = *reinterpret_cast<const Vector<T, kLoad>*>(tiled + (base + offset));
+    }
+    return terms;
   };
   const auto load = [&](Index i) -> Vector<T, kLoad> {
     if constexpr (kTerms == Terms::kRun) {
@@ -54,111 +95,101 @@ __global__ void __launch_bounds__(kThreads)
   };
   Vector<Real<T>, kLoad> sum{};
 #pragma unroll 1
-  for (Index first = part * shape.part_loads; first < end; first += kBatch * lanes) {
+  for (Index first = part * shape.part_loads; first < end; first += kBatch * sharing) {
     Vector<T, kLoad> batch[kBatch] = {};
-    if (kTerms != Terms::kRun && kBatch * lanes <= kWarpSize) {
+    if (kTerms != Terms::kRun && kBatch * sharing <= kWarpSize) {
       // The warp's sums have their terms at the same offsets, so each lane finds one of those.
       const Index own = shape.terms.offset(first + lane_id());
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        const Index offset = __shfl_sync(kAllLanes, own, b * lanes + lane);
-        if (first + b * lanes + lane < end) batch[b] = load_at(offset);
+        const Index offset = __shfl_sync(kAllLanes, own, b * sharing + place);
+        if (first + b * sharing + place < end) batch[b] = load_at(offset);
       }
     } else {
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        if (first + b * lanes + lane >= end) break;
-        batch[b] = load(first + b * lanes + lane);
+        if (first + b * sharing + place >= end) break;
+        batch[b] = load(first + b * sharing + place);
       }
     }
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) add_to(sum, batch[b]);
   }
 
+  if constexpr (kSpread) {
+#pragma unroll
+    for (int e = 0; e < kLoad; ++e) {
+      if (output + e * kSumThreads < shape.outputs)
+        out[output + e * kSumThreads] = narrow<Out>(sum.element[e]);
+    }
+    return;
+  }
   Vector<Real<T>, kOut> total{};
 #pragma unroll
   for (int e = 0; e < kLoad; ++e) total.element[e % kOut] += sum.element[e];
 #pragma unroll
-  for (Real<T>& each : total.element) each = sum_lanes(each, smaller<int>(lanes, kWarpSize));
-  if (lanes > kWarpSize) {
-    __shared__ Vector<Real<T>, kOut> of_warps[kThreads / kWarpSize];
-    if (lane_id() == 0) of_warps[threadIdx.x / kWarpSize] = total;
-    __syncthreads();
-    for (uint32_t warp = 1; lane == 0 && warp < lanes / kWarpSize; ++warp)
-      add_to(total, of_warps[threadIdx.x / kWarpSize + warp]);
-  }
-  if (lane != 0 || output >= shape.outputs) return;
+  for (Real<T>& each : total.element) each = sum_lanes(each, 1 << shape.lanes_log2);
+  add_teams(total, team, shape.teams, shape.columns.value << shape.lanes_log2);
+  if (place != 0 || output >= shape.outputs) return;
   if (partials) {
     reinterpret_cast<Vector<Real<T>, kOut>*>(partials)[part * shape.outputs + output] = total;
   } else {
-    reinterpret_cast<Vector<T, kOut>*>(out)[output] = narrow_all<T>(total.element);
+    reinterpret_cast<Vector<Out, kOut>*>(out)[output] = narrow_all<Out>(total.element);
   }
 }
 
-// Blocks are 8 sums by 32 lanes, so that loads fill sectors.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    sum_parts(const Real<T>* partials, uint32_t parts, int64_t sums, T* out) {
-  constexpr int kColumns = 8, kLanes = kThreads / kColumns;
-  __shared__ Real<T> of_lanes[kThreads];
-  const int64_t index = int64_t{blockIdx.x} * kColumns + threadIdx.x % kColumns;
-  Real<T> sum = 0;
-#pragma unroll 8
-  for (uint32_t part = threadIdx.x / kColumns; index < sums && part < parts; part += kLanes)
-    sum += partials[part * sums + index];
-  of_lanes[threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.x >= kColumns || index >= sums) return;
-#pragma unroll 8
-  for (uint32_t lane = 1; lane < smaller<uint32_t>(parts, kLanes); ++lane)
-    sum += of_lanes[lane * kColumns + threadIdx.x];
-  out[index] = narrow<T>(sum);
-}
-
-template <class T, class Index>
-cudaError_t launch_typed(const SumTiles& p, int64_t parts, Real<T>* partials, cudaStream_t stream) {
+// Without kVectors only the scalar form is compiled.
+template <class T, class Out, class Index, bool kVectors>
+cudaError_t launch_sums(const Tiling& tiling, const T* tiled, Out* out, int64_t most_parts,
+                        Real<T>* partials, cudaStream_t stream) {
   using Walk = AxisWalk<Divisor<Index>, Index>;
   constexpr int N = Vector<T>::kSize;
-  const int64_t sums = p.tiling.size(false), terms = p.tiling.size(true);
-  Tiling outer = p.tiling;
+  const int64_t sums = tiling.size(false), terms = tiling.size(true);
+  Tiling outer = tiling;
   const int64_t run_size = outer.take_inner(true),
                 width = run_size == 1 ? Tiling(outer).take_inner(false) : 1;
-  // 64-bit indices are too rare to compile the vector forms for.
-  const Terms form = sizeof(Index) == 8 || terms == 0 ? Terms::kScalar
-                     : run_size >= 8 * N              ? Terms::kRun
-                     : width % N == 0                 ? Terms::kColumns
-                                                      : Terms::kScalar;
+  const Terms form = !kVectors || terms == 0              ? Terms::kScalar
+                     : run_size >= 8 * N                  ? Terms::kRun
+                     : width % N == 0                     ? Terms::kColumns
+                     : terms < 8 && sums > few_elements() ? Terms::kSpread
+                                                          : Terms::kScalar;
   const int64_t run_vectors = run_size % N ? (run_size + 2 * N - 2) / N : run_size / N;
-  const int64_t outputs = form == Terms::kColumns ? sums / N : sums;
+  const int64_t output_sums = form == Terms::kColumns ? N : 1, outputs = sums / output_sums;
   const int64_t loads = form == Terms::kRun ? terms / run_size * run_vectors : terms;
-  const int64_t part_loads = ceil_div(loads, parts);
-
-  // Lanes share an output where its terms are adjacent, and where outputs are too few.
-  const int64_t adjacent = form == Terms::kRun ? kWarpSize : ceil_pow2(run_size) / 2;
-  const int64_t filling = int64_t{multiprocessors()} * kMaxThreads / (outputs * parts);
-  const int lanes_log2 =
-      ceil_log2(std::min<int64_t>({std::max(adjacent, filling), part_loads / 4, kThreads}));
-  const TileSums<Index> shape{.sums = Walk::to_tiled(p.tiling, false, 1),
+  const SumSplit split = form == Terms::kSpread ? SumSplit{}
+                         : form == Terms::kRun
+                             ? split_sums(outputs, loads, kVectorBytes, kWarpSize, most_parts)
+                             : split_sums(outputs, loads, output_sums * sizeof(T),
+                                          ceil_pow2(run_size) / 2, most_parts);
+  const TileSums<Index> shape{.sums = Walk::to_tiled(tiling, false, 1),
                               .terms = form == Terms::kRun ? Walk::to_tiled(outer, true, run_size)
-                                                           : Walk::to_tiled(p.tiling, true, 1),
-                              .parts = Divisor<Index>(parts),
+                                                           : Walk::to_tiled(tiling, true, 1),
+                              .parts = Divisor<Index>(split.parts),
                               .run_vectors = Divisor<Index>(run_vectors),
                               .outputs = static_cast<Index>(outputs),
                               .loads = static_cast<Index>(loads),
-                              .part_loads = static_cast<Index>(part_loads),
+                              .part_loads = static_cast<Index>(ceil_div(loads, split.parts)),
                               .run = static_cast<Index>(run_size),
-                              .lanes_log2 = lanes_log2};
-  auto kernel = sum_tiles<T, Terms::kScalar, Index>;
-  if constexpr (sizeof(Index) == 4) {
-    if (form == Terms::kColumns) kernel = sum_tiles<T, Terms::kColumns, Index>;
-    if (form == Terms::kRun) kernel = sum_tiles<T, Terms::kRun, Index>;
+                              .teams = static_cast<uint32_t>(split.teams),
+                              .columns = Divisor<uint32_t>(split.columns),
+                              .lanes_log2 = split.lanes_log2};
+  auto kernel = sum_tiles<T, Out, Terms::kScalar, Index>;
+  if constexpr (kVectors) {
+    if (form == Terms::kSpread) kernel = sum_tiles<T, Out, Terms::kSpread, Index>;
+    if (form == Terms::kColumns) kernel = sum_tiles<T, Out, Terms::kColumns, Index>;
+    if (form == Terms::kRun) kernel = sum_tiles<T, Out, Terms::kRun, Index>;
   }
-  T* out = static_cast<T*>(p.out);
-  JAXOPS_TRY(run(kernel, {ceil_div(outputs, kThreads >> lanes_log2) * parts, kThreads}, stream,
-                 shape, static_cast<const T*>(p.tiled), out, parts > 1 ? partials : nullptr));
-  return parts > 1
-             ? run(sum_parts<T>, {ceil_div(sums, 8), kThreads}, stream, partials, parts, sums, out)
-             : cudaSuccess;
+  const int64_t groups =
+      ceil_div(outputs, split.columns * (form == Terms::kSpread ? kSpreadSums : 1));
+  const int threads = round_up(split.teams * split.columns << split.lanes_log2, kWarpSize);
+  const int64_t shared_bytes = split.teams > 1 ? threads * output_sums * sizeof(Real<T>) : 0;
+  JAXOPS_TRY(run(kernel, {groups * split.parts, threads, shared_bytes}, stream, shape, tiled, out,
+                 split.parts > 1 ? partials : nullptr));
+  if (split.parts == 1) return cudaSuccess;
+  Tiling of_parts;
+  of_parts.add_inner_factor(split.parts, true);
+  of_parts.add_inner_factor(sums, false);
+  return launch_sums<Real<T>, Out, uint32_t, false>(of_parts, partials, out, 1, nullptr, stream);
 }
 
 }  // namespace
@@ -168,13 +199,13 @@ cudaError_t launch(const SumTiles& p, Workspace workspace, cudaStream_t stream) 
   if (sums == 0) return cudaSuccess;
   if (workspace.bytes < p.items * sum_tiles_workspace(sums / p.items, terms, byte_width(p.type)))
     return cudaErrorInvalidValue;
-  // Lanes along a contiguous run already give each sum a warp.
-  const int64_t lanes = Tiling(p.tiling).take_inner(true) >= kWarpSize ? kWarpSize : 1;
-  const int64_t parts =
-      std::min(sum_tiles_parts(sums / p.items, terms), sum_tiles_parts(sums * lanes, terms));
+  const int64_t most_parts = sum_tiles_parts(sums / p.items, terms);
   return visit_float(p.type, [&]<class T>(T) {
     return visit_index(std::max(p.tiling.size(), sums), [&]<class Index>(Index) {
-      return launch_typed<T, Index>(p, parts, reinterpret_cast<Real<T>*>(workspace.data), stream);
+      // 64-bit indices are too rare to compile the vector forms for.
+      return launch_sums<T, T, Index, sizeof(Index) == 4>(
+          p.tiling, static_cast<const T*>(p.tiled), static_cast<T*>(p.out), most_parts,
+          reinterpret_cast<Real<T>*>(workspace.data), stream);
     });
   });
 }
