@@ -55,6 +55,15 @@ def test_shapes_and_axes(rng, shape, index_shape, axis):
         assert_same_bits(got, oracles.gather(x, indices, axis % len(shape), np.nan))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+@pytest.mark.parametrize("width", [1, 3, 7, 15, 67])
+def test_vectors_that_span_rows(rng, dtype, width):
+    x = rng.integers(0, 100, (50, width)).astype(dtype)
+    indices = indices_around(rng, 50, 300001 // width)
+    for got in Native(jaxops.gather)(x, indices):
+        assert_same_bits(got, oracles.gather(x, indices, 0, FILLS[dtype]))
+
+
 @pytest.mark.parametrize("row", [(), (3,), (5,), (9,)])
 def test_many_tables_that_share_their_indices(rng, row):
     x = rng.standard_normal((3, 700, 9, *row), np.float32)
@@ -85,7 +94,13 @@ def test_scalars_flattening_keys_and_packed_dtypes():
     ("shape", "picks", "axis"),
     [
         *[((7, 3), 32, 0), ((7, 8), 33, 0), ((2, 300, 16), 2000, 1), ((3, 70000), 9000, 1)],
-        *[((40, 2000), 50, 0), ((5, 2), 0, 0), ((0, 2), 3, 0)],
+        *[
+            ((40, 2000), 50, 0),
+            ((256,), 300, 0),
+            ((700,), 70000, 0),
+            ((5, 2), 0, 0),
+            ((0, 2), 3, 0),
+        ],
     ],
 )
 def test_gradient_adds_repeated_indices(rng, x64, dtype, shape, picks, axis):
@@ -99,6 +114,16 @@ def test_gradient_adds_repeated_indices(rng, x64, dtype, shape, picks, axis):
     run = Native(lambda x, i, c: pull_back(x, i, c, axis))
     for got in run(np.zeros(shape, dtype), indices, cotangent):
         assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("picks", [20, 500, 70000])
+def test_gradient_under_vmap(rng, picks):
+    indices = np.minimum(indices_around(rng, 300, (3, picks)), [[400], [5], [-301]])
+    cotangent = rng.integers(0, 9, (3, picks, 2)).astype(np.float32)
+    want = [oracles.scatter_add(*item, 0, 300) for item in zip(cotangent, indices, strict=True)]
+    run = Native(jax.vmap(lambda i, c: pull_back(jnp.zeros((300, 2)), i, c, 0)))
+    for got in run(indices, cotangent):
+        np.testing.assert_array_equal(got, np.stack(want))
 
 
 def test_gradient_has_the_same_bits_on_every_run(rng):

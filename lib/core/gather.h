@@ -11,10 +11,14 @@ struct RowPicks {
   int64_t items, outer, n, m;
 
   // The row that indices[i] names, or -1 if it is out of range.
-  JAXOPS_INLINE int64_t row(int64_t i) const {
-    const int64_t index = indices[i];
-    const int64_t wrapped = index < 0 ? index + n : index;
-    return static_cast<uint64_t>(wrapped) < static_cast<uint64_t>(n) ? wrapped : -1;
+  JAXOPS_INLINE int64_t row(int64_t i) const { return row_named(indices[i]); }
+
+  // `n` must fit the index's type.
+  template <class Signed>
+  JAXOPS_INLINE Signed row_named(Signed index) const {
+    using Unsigned = std::make_unsigned_t<Signed>;
+    const Signed wrapped = index < 0 ? index + static_cast<Signed>(n) : index;
+    return static_cast<Unsigned>(wrapped) < static_cast<Unsigned>(n) ? wrapped : -1;
   }
 };
 

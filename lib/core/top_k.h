@@ -13,6 +13,7 @@ struct TopK {
   int element_bytes;
   NumberKind kind;
   bool largest;
+  int varying_bytes = element_bytes;  // the higher ones are the same in all elements
 };
 
 // A ranking tells the selection core what an item's rows hold, how their elements compare and

@@ -106,11 +106,12 @@ __global__ void __launch_bounds__(kRadixThreads, kPerThread > 8 || sizeof(Bits) 
 // The first pass writes buffers[0], and the last writes `out`.
 template <class Bits, int kPerThread>
 cudaError_t radix_sort(RadixTiles<Bits, kPerThread> tiles, Tally tally,
-                       const Pairs<Bits> (&buffers)[2], Pairs<Bits> out, cudaStream_t stream) {
+                       const Pairs<Bits> (&buffers)[2], Pairs<Bits> out, int digits,
+                       cudaStream_t stream) {
   const int64_t shared_bytes =
       tiles.kSize * sizeof(StagedPair<Bits>) + kRadixWarps * kDigits * sizeof(uint16_t);
-  for (int digit = 0; digit < sizeof(Bits); ++digit) {
-    const Pairs<Bits> target = digit == sizeof(Bits) - 1 ? out : buffers[digit % 2];
+  for (int digit = 0; digit < digits; ++digit) {
+    const Pairs<Bits> target = digit == digits - 1 ? out : buffers[digit % 2];
     JAXOPS_TRY(
         run(count_digits<Bits, kPerThread>, tiles.grid(), stream, tiles, 8 * digit, tally.counts));
     JAXOPS_TRY(total_counts(tiles, tally.counts, stream));

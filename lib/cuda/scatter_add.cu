@@ -1,5 +1,6 @@
 // The transpose of gather, with the same bits on every run (see ScatterPlan).
 #include "cuda/launch.h"
+#include "cuda/sort_picks.cuh"
 #include "cuda/vector.cuh"
 
 namespace jaxops::cuda {
@@ -7,32 +8,22 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <class Key>
-__global__ void make_keys(const RowPicks picks, Key* keys) {
-  const uint64_t i = global_thread<uint64_t>();
-  if (i >= picks.items * picks.m) return;
-  const int64_t row = picks.row(i);
-  keys[i] = row < 0 ? picks.n : row;
-}
+// A thread's place among the lanes that share its sum.
+struct Share {
+  uint32_t lane, lanes;
 
-// starts[item, row] is the first sorted pick that names `row` or a later one.
-template <class Key>
-__global__ void find_starts(const RowPicks picks, const Key* sorted, uint32_t* starts) {
-  const uint64_t i = global_thread<uint64_t>();
-  if (i >= picks.items * (picks.n + 1)) return;
-  const Key row = i % (picks.n + 1);
-  sorted += i / (picks.n + 1) * picks.m;
-  uint32_t low = 0;
-  for (uint32_t high = picks.m; low < high;) {
-    const uint32_t middle = (low + high) / 2;
-    if (sorted[middle] < row) {
-      low = middle + 1;
-    } else {
-      high = middle;
+  __device__ explicit Share(int log2) : lane(threadIdx.x & ((1u << log2) - 1)), lanes(1u << log2) {}
+
+  // The whole warp calls it.
+  template <class Sum>
+  __device__ void add_up(Sum& sum) const {
+#pragma unroll 1
+    for (uint32_t distance = 1; distance < lanes; distance *= 2) {
+#pragma unroll
+      for (auto& each : sum.element) each += __shfl_xor_sync(kAllLanes, each, distance);
     }
   }
-  starts[i] = low;
-}
+};
 
 // A thread sums N neighbouring columns.
 template <class T, int N, class Index>
@@ -53,37 +44,41 @@ struct RowSums {
   }
 
   __device__ void add_sorted(Sum& sum, Index item, Index table, Index column, uint32_t begin,
-                             uint32_t end) const {
+                             uint32_t end, Share share) const {
     const int32_t* picked = order + item * picks.m;
 #pragma unroll 4
-    for (uint32_t i = begin; i < end; ++i) add_to(sum, update(table, picked[i], column));
+    for (uint32_t i = begin + share.lane; i < end; i += share.lanes)
+      add_to(sum, update(table, picked[i], column));
   }
 };
 
 // Sums each chunk of sorted picks that all name one row.
 template <class T, int N, class Index>
 __global__ void __launch_bounds__(kThreads)
-    sum_chunks(const RowSums<T, N, Index> sums, Divisor<Index> chunks, Index size) {
-  const Index i = global_thread<Index>();
-  if (i >= size) return;
-  const auto [row, column] = sums.packs.divide(i);
+    sum_chunks(const RowSums<T, N, Index> sums, Divisor<Index> chunks, Index size, int lanes_log2) {
+  const Index i = global_thread<Index>() >> lanes_log2;
+  const Share share(lanes_log2);
+  const auto [row, column] = sums.packs.divide(smaller<Index>(i, size - 1));
   const auto [table, chunk] = chunks.divide(row);
   const Index item = sums.outer.divide(table).quotient;
   const int64_t first = item * sums.picks.m;
   const uint32_t begin = chunk * sums.chunk, end = begin + sums.chunk;
-  const int64_t named = sums.picks.row(first + sums.order[first + begin]);
-  if (named < 0 || named != sums.picks.row(first + sums.order[first + end - 1])) return;
+  const auto named = [&](uint32_t i) { return sums.picks.row(first + sums.order[first + i]); };
+  const uint32_t in_range = sums.starts[item * (sums.picks.n + 1) + sums.picks.n];
+  const bool is_one_row = i < size && end <= in_range && named(begin) == named(end - 1);
   Vector<Real<T>, N> sum{};
-  sums.add_sorted(sum, item, table, column, begin, end);
-  sums.partials[i] = sum;
+  if (is_one_row) sums.add_sorted(sum, item, table, column, begin, end, share);
+  share.add_up(sum);
+  if (is_one_row && share.lane == 0) sums.partials[i] = sum;
 }
 
 template <class T, int N, class Index>
 __global__ void __launch_bounds__(kThreads)
-    sum_rows(const RowSums<T, N, Index> sums, Divisor<Index> n, Index size, Vector<T, N>* out) {
-  const Index i = global_thread<Index>();
-  if (i >= size) return;
-  const auto [out_row, column] = sums.packs.divide(i);
+    sum_rows(const RowSums<T, N, Index> sums, Divisor<Index> n, Index size, int lanes_log2,
+             Vector<T, N>* out) {
+  const Index i = global_thread<Index>() >> lanes_log2;
+  const Share share(lanes_log2);
+  const auto [out_row, column] = sums.packs.divide(smaller<Index>(i, size - 1));
   const auto [table, row] = n.divide(out_row);
   const Index item = sums.outer.divide(table).quotient;
   Vector<Real<T>, N> sum{};
@@ -93,14 +88,15 @@ __global__ void __launch_bounds__(kThreads)
     const uint32_t end = starts[1];
     if (sums.chunks && end - begin >= 2 * sums.chunk) {
       const uint32_t first = (begin + sums.chunk - 1) / sums.chunk, last = end / sums.chunk;
-      sums.add_sorted(sum, item, table, column, begin, first * sums.chunk);
+      sums.add_sorted(sum, item, table, column, begin, first * sums.chunk, share);
 #pragma unroll 4
-      for (uint32_t chunk = first; chunk < last; ++chunk) {
+      for (uint32_t chunk = first + share.lane; chunk < last; chunk += share.lanes) {
         add_to(sum, sums.partials[(table * sums.chunks + chunk) * sums.packs.value + column]);
       }
       begin = last * sums.chunk;
     }
-    sums.add_sorted(sum, item, table, column, begin, end);
+    sums.add_sorted(sum, item, table, column, begin, end, share);
+    share.add_up(sum);
   } else {
     uint32_t matches = 0;
 #pragma unroll 4
@@ -110,26 +106,13 @@ __global__ void __launch_bounds__(kThreads)
     for (; matches; matches &= matches - 1)
       add_to(sum, sums.update(table, __ffs(matches) - 1, column));
   }
-  out[i] = narrow_all<T>(sum.element);
+  if (i < size && share.lane == 0) out[i] = narrow_all<T>(sum.element);
 }
 
-struct SortedPicks {
-  int32_t* order;
-  uint32_t* starts;
-};
-
-template <class Key>
-cudaError_t sort_picks(const RowPicks& picks, const ScatterPlan& plan, SortedPicks sorted,
-                       Carver carver, cudaStream_t stream) {
-  Key* keys = carver.take<Key>(picks.items * plan.keys_bytes);
-  Key* sorted_keys = carver.take<Key>(picks.items * plan.keys_bytes);
-  JAXOPS_TRY(
-      run(make_keys<Key>, Grid::covering(picks.items * picks.m, kThreads), stream, picks, keys));
-  const TopK sort{keys,    sorted_keys, sorted.order,          picks.items, picks.m,
-                  picks.m, sizeof(Key), NumberKind::kUnsigned, false};
-  JAXOPS_TRY(launch(sort, {carver.next, picks.items * plan.sort_bytes}, stream));
-  return run(find_starts<Key>, Grid::covering(picks.items * (picks.n + 1), kThreads), stream, picks,
-             sorted_keys, sorted.starts);
+// Lanes share each sum where the sums are too few to fill the GPU.
+int sharing_log2(int64_t sums, int64_t terms) {
+  return ceil_log2(floor_pow2(
+      std::min<int64_t>({few_elements() / 2 / std::max<int64_t>(sums, 1), terms / 4, kWarpSize})));
 }
 
 template <class T, int N>
@@ -147,10 +130,15 @@ cudaError_t sum_picks(const ScatterAdd& p, const ScatterPlan& plan, SortedPicks 
                                     static_cast<uint32_t>(plan.chunks),
                                     Divisor<Index>(packs),
                                     Divisor<Index>(picks.outer)};
-    JAXOPS_TRY(run(sum_chunks<T, N, Index>, Grid::covering(columns * plan.chunks, kThreads), stream,
-                   sums, Divisor<Index>(plan.chunks), columns * plan.chunks));
-    return run(sum_rows<T, N, Index>, Grid::covering(columns * picks.n, kThreads), stream, sums,
-               Divisor<Index>(picks.n), columns * picks.n, static_cast<Vector<T, N>*>(p.table));
+    const int64_t chunk_sums = columns * plan.chunks, row_sums = columns * picks.n;
+    const int chunk_lanes_log2 = sharing_log2(chunk_sums, plan.chunk),
+              row_lanes_log2 = plan.sorts ? sharing_log2(row_sums, picks.m) : 0;
+    JAXOPS_TRY(run(sum_chunks<T, N, Index>,
+                   Grid::covering(chunk_sums << chunk_lanes_log2, kThreads), stream, sums,
+                   Divisor<Index>(plan.chunks), chunk_sums, chunk_lanes_log2));
+    return run(sum_rows<T, N, Index>, Grid::covering(row_sums << row_lanes_log2, kThreads), stream,
+               sums, Divisor<Index>(picks.n), row_sums, row_lanes_log2,
+               static_cast<Vector<T, N>*>(p.table));
   });
 }
 
@@ -169,9 +157,7 @@ cudaError_t launch(const ScatterAdd& p, Workspace workspace, cudaStream_t stream
   if (plan.sorts) {
     sorted = {carver.take<int32_t>(picks.items * plan.order_bytes),
               carver.take<uint32_t>(picks.items * plan.starts_bytes)};
-    JAXOPS_TRY(visit_width(plan.key_bytes, [&]<class Key>(Key) {
-      return sort_picks<Key>(picks, plan, sorted, carver, stream);
-    }));
+    JAXOPS_TRY(sort_picks(picks, plan, sorted, carver, stream));
   }
   return visit_float(p.type, [&]<class T>(T) {
     constexpr int kPack = Vector<T>::kSize;

@@ -30,7 +30,7 @@ cudaError_t select_and_sort(const TopK& p, const RadixPlan& plan, Carver carver,
     tiles = Tiles(buffers[1], order, p.rows);
   }
   const Pairs<Bits> result{static_cast<Bits*>(p.values), p.indices, static_cast<uint32_t>(p.k)};
-  return radix_sort(tiles, tallies[0], buffers, result, stream);
+  return radix_sort(tiles, tallies[0], buffers, result, p.varying_bytes, stream);
 }
 
 }  // namespace
