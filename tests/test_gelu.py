@@ -108,7 +108,8 @@ def test_bias(rng, dtype, shape):
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 700, 2), (40, 3, 7), (900, 1, 3), (2, 5, 511), (3, 20001, 3)]
+    "shape",
+    [(3, 700, 2), (40, 3, 7), (900, 1, 3), (2, 5, 511), (3, 20001, 3), (3, 50001, 1), (9000, 9, 2)],
 )
 def test_a_bias_for_each_mapped_call(rng, shape):
     x, bias = (rng.standard_normal(s, np.float32) for s in (shape, shape[::2]))

@@ -20,12 +20,13 @@ __device__ __forceinline__ Vector<T> bias_of_vector(const Gelu& p, const AnyDivi
   const T* bias = p.bias.row<T>(row);
   if (n.value % Vector<T>::kSize == 0) return load_aligned(bias + column);
   if (column + 2 * Vector<T>::kSize <= n.value) return load_unaligned(bias + column);
+  const bool shares_bias = p.bias.is_same_for_rows(row, Vector<T>::kSize);
   Vector<T> vector;
 #pragma unroll
   for (T& each : vector.element) {
     if (column == n.value) {
       column = 0;
-      if (!p.bias.is_same_for_all_rows()) bias = bias_of_row<T>(p, ++row);
+      if (!shares_bias) bias = bias_of_row<T>(p, ++row);
     }
     each = bias[column++];
   }
