@@ -78,7 +78,7 @@ cudaError_t launch(const BeamDecode& p, Workspace, cudaStream_t stream) {
       std::max<int64_t>(std::min(items / multiprocessors(), kManyColumns / paths), 1);
   const int64_t columns = block_items * paths;
   // Chunks read the parents twice, so there are no more of them than it takes to fill the GPU.
-  const int64_t filling = ceil_div(int64_t{multiprocessors()} * 2 * kMaxThreads, items * paths);
+  const int64_t filling = ceil_div(few_elements(), items * paths);
   const int64_t chunks = std::min({kMaxThreads / columns, ceil_div(p.time, 2), filling});
   const DecodeShape shape{Divisor<uint32_t>(paths),       Divisor<uint32_t>(columns),
                           Divisor<uint32_t>(item_blocks), static_cast<uint32_t>(block_items),

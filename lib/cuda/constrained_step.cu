@@ -5,13 +5,19 @@
 namespace jaxops::cuda {
 namespace {
 
-// A block for each beam. `pyramids` is null if the rows are too short to have any. Marks are made
-// in shared memory if it is given any.
+// Marks are made in shared memory if they fit.
+JAXOPS_INLINE int64_t staged_mark_bytes(int64_t words) {
+  const int64_t bytes = words * sizeof(uint32_t);
+  return bytes <= kPortableSharedBytes ? bytes : 0;
+}
+
+// A block for each beam. `pyramids` is null if the rows are too short to have any.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     constrain_rows(const __grid_constant__ ConstrainedStep problem,
                    const __grid_constant__ ConstrainedRanking<T> ranking, const Normalizers sums,
-                   char* pyramids, int group_log2, bool stages_marks) {
+                   char* pyramids, int group_log2) {
+  const bool stages_marks = staged_mark_bytes(ranking.words);
   const int64_t row = blockIdx.x;
   const auto find_normalizer = [&] {
     if (problem.penalty == 1 || threadIdx.x < blockDim.x - kWarpSize) return 0.f;
@@ -42,12 +48,10 @@ cudaError_t launch_typed(const ConstrainedStep& p, Workspace workspace, cudaStre
   const int64_t wanted = std::max(int64_t{p.width} + p.banned_count, words / 8) + kWarpSize;
   const int64_t fitting = kMaxThreads / ceil_div(rows, multiprocessors());
   const int threads = round_up(std::max<int64_t>(std::min(wanted, fitting), 128), kWarpSize);
-  const int64_t row_bytes = words * sizeof(uint32_t);
-  const bool stages_marks = row_bytes <= kPortableSharedBytes;
   return select(ranking, p.step.items, plan, true, rest, stream, [&] {
-    return run(constrain_rows<T>, {rows, threads, stages_marks ? row_bytes : 0}, stream, p, ranking,
+    return run(constrain_rows<T>, {rows, threads, staged_mark_bytes(words)}, stream, p, ranking,
                Normalizers::of(plan, true, rest.data), plan.levels ? rest.data : nullptr,
-               plan.group_log2, stages_marks);
+               plan.group_log2);
   });
 }
 
