@@ -186,6 +186,16 @@ def test_empty_arrays(shape):
         )
 
 
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 5), 1), ((2, 1024), 1), ((2, 70001), 1), ((99, 4), 0)]
+)
+def test_an_infinite_temperature_gives_equal_weights(rng, op, shape, axis):
+    x = rng.standard_normal(shape, np.float32)
+    check(op, x, axis, temperature=np.float32(np.inf))
+    check(op, x, axis, temperature=np.float32(np.inf), length=np.int32(3))
+
+
 def test_a_new_temperature_needs_no_compilation(caplog):
     x = jnp.ones((2, 3))
     jaxops.softmax(x, temperature=0.5)

@@ -1,6 +1,8 @@
 // The softmax family's problem, and its arithmetic on one element or one SIMD vector.
 #pragma once
 
+#include <cfloat>
+
 #include "core/broadcast.h"
 #include "core/element.h"
 
@@ -86,7 +88,15 @@ struct SoftmaxForward {
   V minus_max, factor;
 
   JAXOPS_INLINE explicit SoftmaxForward(V scale)
-      : sign(Math::copysign(V(1), scale)), rate(sign * scale), rate2(rate * kLog2e<Float>) {}
+      : sign(Math::copysign(V(1), scale)),
+        rate(nonzero(sign * scale)),
+        rate2(rate * kLog2e<Float>) {}
+
+  // At an infinite temperature, a masked position's -inf times 0 would be NaN.
+  JAXOPS_INLINE static V nonzero(V rate) {
+    const V least(static_cast<Float>(sizeof(Float) == 4 ? FLT_MIN : DBL_MIN));
+    return Math::select(rate < least, least, rate);
+  }
 
   JAXOPS_INLINE V with_sign(V x) const { return x * sign; }
 

@@ -9,8 +9,8 @@
 
 namespace jaxops::cuda {
 
-// Makes any GPU take the paths of the smallest supported one: no clusters, little shared memory,
-// and so few threads that no array counts as small.
+// For tests: no clusters, the shared memory of the smallest supported GPU, and no array that counts
+// as small, so that small inputs reach the kernels for large ones.
 inline std::atomic<bool> acts_as_sm86 = false;
 
 // `workspace` must have the size that cuda/plans.h gives for each item.

@@ -171,7 +171,7 @@ struct TileTable {
 };
 
 template <class Index>
-__global__ void __launch_bounds__(kMaxThreads, sizeof(Index) == 4 ? 2 : 1)
+__global__ void __launch_bounds__(kMaxThreads)
     measure_spans(const __grid_constant__ TileTable<Index> table, Divisor<uint32_t> spans) {
   const auto [item, span] = spans.divide(blockIdx.x);
   const uint32_t first = span * kSpanTiles,

@@ -124,12 +124,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+constexpr int kMostQuickHeld = 20;
+
 // Takes the fewest elements for each thread that let all blocks run at once. Returns nothing if the
 // array is too large.
 template <class T, bool kLinear, int kHeld = 4>
-std::optional<cudaError_t> try_quick(const Softmax& p, cudaStream_t stream) {
-  const int64_t parts =
-      p.n <= 8192 ? 1 : std::clamp<int64_t>(multiprocessors() / p.outer, 1, kMaxCluster);
+std::optional<cudaError_t> try_quick_in_parts(const Softmax& p, int64_t parts,
+                                              cudaStream_t stream) {
   const int64_t row_warps =
       std::max<int64_t>(ceil_div(p.n, parts * kHeld * kWarpSize), parts > 1 ? 2 : 1);
   const int threads = std::min<int64_t>(row_warps > 1 ? row_warps : 4, kWarpSize) * kWarpSize;
@@ -142,7 +143,8 @@ std::optional<cudaError_t> try_quick(const Softmax& p, cudaStream_t stream) {
   if (row_warps > (allows_large_blocks ? kWarpSize : kWarpSize / 2) ||
       p.outer * parts * row_warps * kWarpSize > few_elements() / (allows_two_waves ? 1 : 2) ||
       (parts > 1 && !fits_cluster(kernel, parts, threads, 0))) {
-    if constexpr (kHeld < 20) return try_quick<T, kLinear, kHeld + 4>(p, stream);
+    if constexpr (kHeld < kMostQuickHeld)
+      return try_quick_in_parts<T, kLinear, kHeld + 4>(p, parts, stream);
     return {};
   }
   const QuickSoftmax<T> quick{.x = static_cast<const T*>(p.x),
@@ -159,6 +161,17 @@ std::optional<cudaError_t> try_quick(const Softmax& p, cudaStream_t stream) {
                               .mode = p.mode};
   const int64_t blocks = row_warps > 1 ? p.outer * parts : ceil_div(p.outer, threads / kWarpSize);
   return run(kernel, {blocks, threads, 0, static_cast<int>(parts)}, stream, quick);
+}
+
+// Long rows are split over a cluster where the GPU has those.
+template <class T, bool kLinear>
+std::optional<cudaError_t> try_quick(const Softmax& p, cudaStream_t stream) {
+  if (p.outer * p.n > kMostQuickHeld * few_elements()) return {};
+  const int64_t parts = std::min<int64_t>(multiprocessors() / p.outer, kMaxCluster);
+  if (p.n > 8192 && parts > 1) {
+    if (const auto launched = try_quick_in_parts<T, kLinear>(p, parts, stream)) return launched;
+  }
+  return try_quick_in_parts<T, kLinear>(p, 1, stream);
 }
 
 }  // namespace jaxops::cuda

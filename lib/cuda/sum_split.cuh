@@ -15,8 +15,8 @@ struct SumSplit {
 
 // Lanes share an output where its terms are adjacent. Teams, and then parts, share it where the
 // outputs are too few to fill the GPU.
-SumSplit split_sums(int64_t outputs, int64_t loads, int64_t load_bytes, int64_t adjacent_loads,
-                    int64_t most_parts) {
+inline SumSplit split_sums(int64_t outputs, int64_t loads, int64_t load_bytes,
+                           int64_t adjacent_loads, int64_t most_parts) {
   const int lanes_log2 = ceil_log2(std::min<int64_t>({adjacent_loads, loads / 4, kWarpSize}));
   // A few blocks more than the GPU runs at once would take twice as long, so counts round down.
   const int64_t resident = int64_t{multiprocessors()} * kMaxThreads;
