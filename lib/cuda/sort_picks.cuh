@@ -65,9 +65,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   __syncthreads();
 
   for_each_pick([&](uint32_t pick, uint32_t row) {
-    const uint32_t own = row - first_row, owning = __ballot_sync(kAllLanes, own < kOwnedRows);
-    if (!owning) return;
-    const uint32_t same = owning & (owning - 1) ? lanes_with_same_byte(own) & owning : owning;
+    const uint32_t own = smaller<uint32_t>(row - first_row, kOwnedRows);
+    if (!__any_sync(kAllLanes, own < kOwnedRows)) return;
+    const uint32_t same = __match_any_sync(kAllLanes, own);
     const uint32_t place = own < kOwnedRows ? warp_counts[own] + count_lower_lanes(same) : 0;
     __syncwarp();
     if (own < kOwnedRows) {
