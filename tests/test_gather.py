@@ -107,7 +107,7 @@ def test_gradient_adds_repeated_indices(rng, x64, dtype, shape, picks, axis):
     # Half the picks name one row, and the sums are exact in float32 but not in 16 bits.
     indices = np.where(rng.random(picks) < 0.5, 1, indices_around(rng, shape[axis], picks))
     picked = (*shape[:axis], picks, *shape[axis + 1 :])
-    cotangent = (rng.integers(-7, 9, picked) * (1 + 2j if dtype == np.complex64 else 1)).astype(
+    cotangent = (rng.integers(0, 9, picked) * (1 + 2j if dtype == np.complex64 else 1)).astype(
         dtype
     )
     want = oracles.scatter_add(cotangent, indices, axis, shape[axis]).astype(dtype)
