@@ -135,6 +135,10 @@ def _ending(logits: jax.Array, finished: jax.Array | None, is_end: jax.Array) ->
 
 def log_probabilities(logits: jax.Array, shards: Shards | None = None) -> jax.Array:
     """A log-softmax in plain JAX, which keeps a row of -inf as it is."""
+    return jnp.subtract(*_shifted_and_log_total(logits, shards))
+
+
+def _shifted_and_log_total(logits: jax.Array, shards: Shards | None) -> tuple[jax.Array, jax.Array]:
     logits = logits.astype(_checks.real_dtype(logits.dtype))
     if shards:
         logits = shards.fill_padding(logits, -jnp.inf)
@@ -143,7 +147,7 @@ def log_probabilities(logits: jax.Array, shards: Shards | None = None) -> jax.Ar
     shifted = logits - jnp.where(top == -jnp.inf, 0, top)
     total = jnp.exp(shifted).sum(axis=-1, keepdims=True)
     total = lax.psum(total, shards.names) if shards else total
-    return shifted - jnp.log(jnp.where(total == 0, 1, total))
+    return shifted, jnp.log(jnp.where(total == 0, 1, total))
 
 
 def select_across(
@@ -198,12 +202,13 @@ def _rescore(
     if ids.size == 0:
         return results
     # Logits that no finite score depends on must not leak NaN into the derivative.
-    ignored = (scores == -jnp.inf) | jnp.all(logits == -jnp.inf, axis=1)
+    ignored = scores == -jnp.inf
     if finished is not None:
         ignored |= finished
     logits = jnp.where(ignored[:, None], 0, logits).astype(scores.dtype)
     if normalize:
-        scores = scores - jax.nn.logsumexp(logits, axis=1)
+        logits, log_total = _shifted_and_log_total(logits, None)
+        scores = scores - log_total[:, 0]
     picked = logits.at[parents, ids].get(mode="promise_in_bounds", unique_indices=True)
     return ids, jnp.where(new_scores == -jnp.inf, 0, gather(scores, parents) + picked), parents
 

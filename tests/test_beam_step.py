@@ -14,6 +14,8 @@ SHAPES = [
         (2, 1, 1, 1),
         (3, 2, 5, 10),
         (40, 3, 31, 6),
+        (67, 8, 20, 16),
+        (5, 7, 23, 14),
         (2, 4, 1000, 8),
         (2, 4, 2049, 1),
         (1, 1, 9001, 2),
@@ -95,8 +97,9 @@ def test_equal_beams_tie_whatever_their_alignment(rng, dtype):
         assert (got.scores == got.scores[0]).all()
 
 
-def test_an_item_has_the_same_bits_in_any_batch(rng):
-    logits, scores = rng.standard_normal((70, 2, 9001), np.float32), np.zeros((70, 2), np.float32)
+@pytest.mark.parametrize("vocab", [9, 9001])
+def test_an_item_has_the_same_bits_in_any_batch(rng, vocab):
+    logits, scores = rng.standard_normal((70, 2, vocab), np.float32), np.zeros((70, 2), np.float32)
     alone = jaxops.beam_search_step(logits[33], scores[33])
     np.testing.assert_array_equal(jaxops.beam_search_step(logits, scores).scores[33], alone.scores)
 

@@ -103,10 +103,13 @@ struct BeamRanking {
     return static_cast<uint32_t>(row.only_token) >> span_log2 == position ? 0 : kImpossible;
   }
 
-  JAXOPS_INLINE static Key key(const RowState& row, uint32_t beam, Value logit, uint32_t position) {
+  JAXOPS_INLINE static Value score(const RowState& row, Value logit) {
     const Value sum = row.score + (logit - row.max - row.log_sum);
-    const Value score = row.score == kImpossible ? kImpossible : sum;
-    return {RankedPosition<Rank>::of(score_rank(score), beam),
+    return row.score == kImpossible ? kImpossible : sum;
+  }
+
+  JAXOPS_INLINE static Key key(const RowState& row, uint32_t beam, Value logit, uint32_t position) {
+    return {RankedPosition<Rank>::of(score_rank(score(row, logit)), beam),
             RankedPosition<Rank>::of(score_rank(logit), position)};
   }
 

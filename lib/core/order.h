@@ -62,10 +62,14 @@ JAXOPS_INLINE RankOf<Float> score_rank(Float x) {
   // A GPU's float addition gives one NaN only, the highest.
   if constexpr (sizeof(Float) == 4) return canonical_score_rank(__fadd_rn(x, 0.f));
 #endif
-  // Subnormals count as zero, so that threads which flush them agree with those that do not.
-  constexpr Float kSmallest = sizeof(Float) == 4 ? FLT_MIN : DBL_MIN;
-  return x != x ? ~RankOf<Float>{0}
-                : canonical_score_rank<Float>(x < kSmallest && x > -kSmallest ? 0 : x);
+  // Subnormals count as zero, so that threads which flush them agree with those that do not. The
+  // tests are on the bits, so that loops over them vectorise.
+  using Rank = RankOf<Float>;
+  const Rank smallest = bit_cast<Rank>(static_cast<Float>(sizeof(Float) == 4 ? FLT_MIN : DBL_MIN)),
+             infinity = bit_cast<Rank>(Float{kInfinity<Float>});
+  const Rank bits = bit_cast<Rank>(x), magnitude = bits & (~Rank{0} >> 1);
+  const Float kept = bit_cast<Float>(bits & -Rank{magnitude >= smallest});
+  return canonical_score_rank(kept) | -Rank{magnitude > infinity};
 }
 
 template <class Float>

@@ -198,7 +198,17 @@ void run(const TopK& p, const Threads& threads) {
 void run(const BeamStep& p, const Threads& threads) {
   if (p.k == 0) return;
   visit_float(p.type, [&]<class T>(T) {
-    Selection(BeamRanking<T>{p}, p.beams, p.vocab, p.k).run(p.items, threads);
+    const int64_t n = p.beams * p.vocab;
+    // The batch has no say, so that an item has the same bits in any.
+    if (n > kMaxSmallStep || n * p.k > 16 * kMaxSmallStep)
+      return Selection(BeamRanking<T>{p}, p.beams, p.vocab, p.k).run(p.items, threads);
+    const double cost = kSoftmaxWidth * (5.0 * p.beams + 0.5 * n + p.k * (2 + 0.03 * n));
+    threads.for_ranges(ceil_div(p.items, kSoftmaxWidth), cost, [&](int64_t begin, int64_t end) {
+      for (int64_t first = begin * kSoftmaxWidth; first < end * kSoftmaxWidth;
+           first += kSoftmaxWidth)
+        float_kernels<T>().step_small_items(p, first,
+                                            std::min<int64_t>(p.items - first, kSoftmaxWidth));
+    });
   });
 }
 

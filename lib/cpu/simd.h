@@ -75,6 +75,11 @@ constexpr int kTransposeSlack = 16;
 template <class Float>
 using Transpose = void (*)(const Float* from, int64_t n, Float* to);
 
+// The whole step for up to kSoftmaxWidth items, each with at most this many candidates.
+constexpr int kMaxSmallStep = 160;
+
+using StepSmallItems = void (*)(const BeamStep& p, int64_t first_item, int items);
+
 // gelu(x + bias), or its slope times `tangent`. Either of those may be null.
 template <class T>
 using GeluRow = void (*)(const T* x, const T* bias, const T* tangent, int64_t n, bool approximate,
@@ -104,6 +109,7 @@ struct WidthKernels {
 template <class T>
 struct FloatKernels {
   SummarizeLogits<T> summarize_logits;
+  StepSmallItems step_small_items;
   Accumulate<T> accumulate;
   SumRow<T> sum_row;
   NarrowRow<T> narrow_row;

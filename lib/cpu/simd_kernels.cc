@@ -7,6 +7,7 @@
 #include "cpu/simd_copy.h"
 #include "cpu/simd_gelu.h"
 #include "cpu/simd_select.h"
+#include "cpu/simd_small_step.h"
 #include "cpu/simd_softmax.h"
 #include "cpu/simd_transpose.h"
 
@@ -18,6 +19,7 @@ constexpr WidthKernels<Bits> kForWidth{group_maxima<Bits>};
 
 template <class T>
 constexpr FloatKernels<T> kForFloat{summarize_logits<T>,
+                                    step_small_items<T>,
                                     accumulate<T>,
                                     sum_row<T>,
                                     narrow_row<T>,
