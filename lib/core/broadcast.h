@@ -31,7 +31,7 @@ struct Broadcast {
 
   JAXOPS_INLINE bool is_same_for_all_rows() const { return axes <= 1 && strides[0] == 0; }
 
-  // True only if it is.
+  // It may miss some cases in which they share one.
   JAXOPS_INLINE bool is_same_for_rows(int64_t first, int count) const {
     return strides[0] == 0 &&
            (axes <= 1 || sizes[0].divide(first).remainder + count <= sizes[0].value);
@@ -40,8 +40,6 @@ struct Broadcast {
   template <class T, class Index>
   JAXOPS_INLINE const T* row(Index index) const {
     const T* first = static_cast<const T*>(data);
-    // The commonest case skips the loop's set-up, which short rows would notice.
-    if (axes <= 1) return first + index * strides[0];
     int axis = 0;
     JAXOPS_NO_UNROLL
     for (; axis < axes - 1; ++axis) {

@@ -79,20 +79,14 @@ struct AxisWalk {
 
   JAXOPS_INLINE Index offset(Index index) const {
     Index offset = 0;
-    const auto take_axis = [&](int axis) JAXOPS_INLINED {
+    int axis = 0;
+    JAXOPS_NO_UNROLL
+    for (; axis < axes - 1; ++axis) {
       const auto split = sizes[axis].divide(index);
       offset += split.remainder * strides[axis];
       index = split.quotient;
-    };
-    // A GPU reads the first axes much sooner where their numbers are constants.
-    if (axes <= 1) return index * strides[0];
-    take_axis(0);
-    if (axes == 2) return offset + index * strides[1];
-    take_axis(1);
-    if (axes == 3) return offset + index * strides[2];
-    JAXOPS_NO_UNROLL
-    for (int axis = 2; axis < axes - 1; ++axis) take_axis(axis);
-    return offset + index * strides[axes - 1];
+    }
+    return offset + index * strides[axis];
   }
 };
 

@@ -58,4 +58,7 @@ constexpr int64_t ceil_pow2(int64_t n) { return int64_t{1} << ceil_log2(n); }
 
 constexpr int64_t floor_pow2(int64_t n) { return ceil_pow2(n + 1) / 2; }
 
+// 0 for 0.
+constexpr int floor_pow2_log2(int64_t n) { return ceil_log2(floor_pow2(n)); }
+
 }  // namespace jaxops

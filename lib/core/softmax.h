@@ -24,6 +24,13 @@ struct SoftmaxRowInfo {
   Float scale;        // 1 / temperature, negated for softmin
 };
 
+// `temperature` may be null.
+template <class Float>
+JAXOPS_INLINE Float softmax_scale(bool negate, const Float* temperature) {
+  const Float sign = negate ? -1 : 1;
+  return temperature ? sign / *temperature : sign;
+}
+
 struct Softmax {
   const void* x;  // [outer, n, inner]
   const void* y;  // same shape and type; null for the forward modes
@@ -45,11 +52,11 @@ struct Softmax {
   // Kernels for the last axis say so, and skip a division.
   template <class Float, bool kLastAxis = false, class Index>
   JAXOPS_INLINE SoftmaxRowInfo<Float> row(Index index) const {
-    SoftmaxRowInfo<Float> row{kLastAxis ? index * n : first_of_row(index), static_cast<int32_t>(n),
-                              nullptr, negate ? Float{-1} : Float{1}};
+    SoftmaxRowInfo<Float> row{
+        kLastAxis ? index * n : first_of_row(index), static_cast<int32_t>(n), nullptr,
+        softmax_scale(negate, temperature.data ? temperature.row<Float>(index) : nullptr)};
     if (length.data) row.length = smaller(larger(*length.row<int32_t>(index), 0), row.length);
     if (where.data) row.where = where.row<bool>(index);
-    if (temperature.data) row.scale /= *temperature.row<Float>(index);
     return row;
   }
 };

@@ -104,10 +104,13 @@ struct Carver {
   }
 };
 
-// Calls `visit` with the narrowest index type that can count a little past `size`.
+// Kernels count a little past a size.
+constexpr int64_t kMaxNarrowIndex = INT32_MAX - (1 << 20);
+
+// Calls `visit` with the narrowest index type for `size`.
 template <class Visit>
 auto visit_index(int64_t size, Visit visit) {
-  return size <= INT32_MAX - (1 << 20) ? visit(uint32_t{}) : visit(uint64_t{});
+  return size <= kMaxNarrowIndex ? visit(uint32_t{}) : visit(uint64_t{});
 }
 
 template <class Index>

@@ -2,6 +2,7 @@
 // Work counts the units written, and a fixed cost between one tile's and the next's.
 #pragma once
 
+#include "cuda/search.cuh"
 #include "cuda/sequence_tiles.cuh"
 
 namespace jaxops::cuda {
@@ -71,17 +72,9 @@ class Pieces {
   // Fewer than `slack_` before the first tile whose work ends after `position`.
   __device__ __forceinline__ uint32_t tile_near(const ItemStarts<Index>& starts,
                                                 Index position) const {
-    uint32_t first = 0;
-#pragma unroll 1
-    for (uint32_t step = table.spans > 1 ? table.tiles : 0; step > slack_;) {
-      step = (step + kWarpSize - 1) / kWarpSize;
-      const uint32_t next = first + (lane_id() + 1) * step;
-      const bool ends =
-          next <= table.tiles &&
-          starts[next].expanded * row_units_ + Index{next - 1} * tile_cost_ <= position;
-      first += step * __popc(__ballot_sync(kAllLanes, ends));
-    }
-    return first;
+    return search_with_lanes(table.spans > 1 ? table.tiles : 0, slack_, [&](uint32_t tile) {
+      return starts[tile].expanded * row_units_ + Index{tile - 1} * tile_cost_ <= position;
+    });
   }
 
   Index row_units_;

@@ -15,6 +15,14 @@ constexpr int kTileEntries = SequencePlan::kTileEntries, kLaneEntries = kTileEnt
 constexpr int kSpanTiles = SequencePlan::kSpanTiles;
 constexpr int kTileWarps = 8, kTileThreads = kTileWarps * kWarpSize;
 
+// Counts of rows stop at the result's `total`, so they never overflow.
+template <class Index>
+struct AddRows {
+  Index total;
+
+  __device__ Index operator()(Index a, Index b) const { return smaller<Index>(a + b, total); }
+};
+
 // How far some tiles of an item go.
 template <class Index>
 struct alignas(SequencePlan::kReachBytes) Reach {
@@ -23,21 +31,20 @@ struct alignas(SequencePlan::kReachBytes) Reach {
   uint32_t most_times;  // that any of their sequences is repeated
 
   __device__ Reach joined(const Reach& other, Index total) const {
-    return {smaller<Index>(expanded + other.expanded, total), larger(source, other.source),
+    return {AddRows<Index>{total}(expanded, other.expanded), larger(source, other.source),
             larger(most_times, other.most_times)};
   }
 
   __device__ Reach over_lanes(Index total) const {
-    const auto add = [&](Index a, Index b) { return smaller<Index>(a + b, total); };
-    return {reduce_lanes(expanded, kWarpSize, add), highest_of_lanes(source),
+    return {reduce_lanes(expanded, kWarpSize, AddRows<Index>{total}), highest_of_lanes(source),
             highest_of_lanes(most_times)};
   }
 
   // Joined with that of each lower lane.
   __device__ Reach through_lanes(Index total) const {
     const auto highest = [](uint32_t a, uint32_t b) { return larger(a, b); };
-    return {scan_lanes(expanded, [&](Index a, Index b) { return smaller<Index>(a + b, total); }),
-            scan_lanes(source, highest), scan_lanes(most_times, highest)};
+    return {scan_lanes(expanded, AddRows<Index>{total}), scan_lanes(source, highest),
+            scan_lanes(most_times, highest)};
   }
 };
 
@@ -84,7 +91,7 @@ struct LaneSequences {
     starts[0] = 0;
 #pragma unroll
     for (int e = 0; e < kLaneEntries; ++e) {
-      starts[e + 1] = smaller<Index>(starts[e] + sizes[e], total);
+      starts[e + 1] = AddRows<Index>{total}(starts[e], sizes[e]);
       most_times = larger(most_times, times[e]);
     }
     reach = {stop < first + kLaneEntries ? total : starts[kLaneEntries], sources[kLaneEntries],
@@ -93,7 +100,7 @@ struct LaneSequences {
 
   // The tile begins at row `start` of its item's result.
   __device__ __forceinline__ void place(Index start, Index total) {
-    const auto add = [&](Index a, Index b) { return smaller<Index>(a + b, total); };
+    const AddRows<Index> add{total};
     const Index lower = __shfl_up_sync(kAllLanes, scan_lanes(starts[kLaneEntries], add), 1);
     if (lane_id() > 0) start = add(start, lower);
 #pragma unroll

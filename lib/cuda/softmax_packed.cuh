@@ -77,8 +77,8 @@ __global__ void __launch_bounds__(kPackedThreads, 4)
     __syncthreads();
     constexpr int kOut = Vector<Out>::kSize;
     for (int32_t i = threadIdx.x * kOut; i < block_size; i += kPackedThreads * kOut) {
-      store_up_to(static_cast<Out*>(p.out) + block_first + i,
-                  *reinterpret_cast<const Vector<Out>*>(staged + i), block_size - i);
+      store_in_row(static_cast<Out*>(p.out) + block_first, i, block_size,
+                   *reinterpret_cast<const Vector<Out>*>(staged + i));
     }
   });
 }

@@ -8,13 +8,6 @@ namespace jaxops::cuda {
 
 constexpr int kMaxRowThreads = 512;
 
-// Bit e is set if element `first + e` of the row counts.
-template <int N>
-__device__ __forceinline__ uint32_t elements_within(int32_t first, int32_t length) {
-  const uint32_t end = smaller(larger(length - first, 0), N), begin = larger(-first, 0);
-  return ((1u << end) - 1) >> begin << begin;
-}
-
 template <int N>
 __device__ __forceinline__ uint32_t elements_where(const bool* where, int64_t step, int32_t first,
                                                    uint32_t within) {
@@ -38,18 +31,6 @@ template <class T, int N>
 __device__ __forceinline__ void blank_elements(T (&elements)[N], uint32_t kept, T blank) {
 #pragma unroll
   for (int e = 0; e < N; ++e) elements[e] = kept >> e & 1 ? elements[e] : blank;
-}
-
-// Stores what lies within a row of `n` elements.
-template <class T, int N>
-__device__ __forceinline__ void store_in_row(T* row, int32_t first, int32_t n,
-                                             const Vector<T, N> vector) {
-  if (first >= 0 && first + N <= n) return store_aligned(row + first, vector);
-  const uint32_t mine = elements_within<N>(first, n);
-#pragma unroll
-  for (int e = 0; e < N; ++e) {
-    if (mine >> e & 1) row[first + e] = vector.element[e];
-  }
 }
 
 // Shared memory for each vector that a thread holds.
@@ -85,6 +66,13 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
     for (int32_t first = begin; first < until; first += stride, slot += blockDim.x)
       visit(first, slot);
   };
+  const auto first_from = [&](int32_t position) {
+    return begin + (larger(position - begin + stride - 1, 0) & -stride);
+  };
+  const auto slot_of = [&](int32_t first) {
+    return threadIdx.x +
+           (static_cast<uint32_t>(first - begin) / N >> shape.lanes_log2) * blockDim.x;
+  };
 
   const T *x = static_cast<const T*>(p.x) + row.first, *y = static_cast<const T*>(p.y) + row.first;
   // The array may end in part of a vector, which is copied an element at a time.
@@ -93,15 +81,12 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
     start_copy(xs + slot, x + first);
     if (kLinear) start_copy(ys + slot, y + first);
   });
-  if (whole_end < read_end) {
-    each_vector(read_end, [&](int32_t first, uint32_t slot) {
-      if (first != whole_end) return;
+  if (whole_end < read_end && first_from(whole_end) == whole_end) {
 #pragma unroll 1
-      for (int e = 0; first + e < read_end; ++e) {
-        xs[slot].element[e] = x[first + e];
-        if (kLinear) ys[slot].element[e] = y[first + e];
-      }
-    });
+    for (int e = 0; whole_end + e < read_end; ++e) {
+      xs[slot_of(whole_end)].element[e] = x[whole_end + e];
+      if (kLinear) ys[slot_of(whole_end)].element[e] = y[whole_end + e];
+    }
   }
   if (row.where) {
     each_vector(read_end, [&](int32_t first, uint32_t slot) {
@@ -113,13 +98,6 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
   // share a warp reach their ends together.
   const int32_t plain_end = row.where ? begin : smaller(read_end, row.length - N + 1);
   const bool has_edges = row.where || (skew | row.length) % N;
-  const auto first_from = [&](int32_t position) {
-    return begin + (larger(position - begin + stride - 1, 0) & -stride);
-  };
-  const auto slot_of = [&](int32_t first) {
-    return threadIdx.x +
-           (static_cast<uint32_t>(first - begin) / N >> shape.lanes_log2) * blockDim.x;
-  };
   const auto each_edge = [&](auto visit) {
     if (!has_edges) return;
     const int32_t after_plain = first_from(plain_end);

@@ -1,7 +1,7 @@
 // A stable sort of gather's picks by the row that they name.
 #pragma once
 
-#include "cuda/device.cuh"
+#include "cuda/search.cuh"
 
 namespace jaxops::cuda {
 
@@ -87,21 +87,13 @@ __global__ void make_keys(const RowPicks picks, Key* keys) {
 }
 
 template <class Key>
-__global__ void find_starts(const RowPicks picks, const Key* sorted, uint32_t* starts) {
-  const uint64_t i = global_thread<uint64_t>();
-  if (i >= picks.items * (picks.n + 1)) return;
-  const Key row = i % (picks.n + 1);
-  sorted += i / (picks.n + 1) * picks.m;
-  uint32_t low = 0;
-  for (uint32_t high = picks.m; low < high;) {
-    const uint32_t middle = (low + high) / 2;
-    if (sorted[middle] < row) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  starts[i] = low;
+__global__ void find_starts(const RowPicks picks, AnyDivisor item_starts, const Key* sorted,
+                            uint32_t* starts) {
+  const int64_t i = global_thread<int64_t>();
+  const auto [item, row] = item_starts.divide(i);
+  if (item >= picks.items) return;
+  const Key *keys = sorted + item * picks.m, key = row;
+  starts[i] = search_alone<4>(0, picks.m, [&](uint32_t count) { return keys[count - 1] < key; });
 }
 
 template <class Key>
@@ -119,7 +111,7 @@ cudaError_t sort_by_keys(const RowPicks& picks, const ScatterPlan& plan, SortedP
                   false,        static_cast<int>(ceil_div(ceil_log2(picks.n + 1), 8))};
   JAXOPS_TRY(launch(sort, {carver.next, picks.items * plan.sort_bytes}, stream));
   return run(find_starts<Key>, Grid::covering(picks.items * (picks.n + 1), kThreads), stream, picks,
-             sorted_keys, sorted.starts);
+             AnyDivisor(picks.n + 1), sorted_keys, sorted.starts);
 }
 
 inline cudaError_t sort_picks(const RowPicks& picks, const ScatterPlan& plan, SortedPicks sorted,

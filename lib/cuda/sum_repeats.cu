@@ -1,34 +1,12 @@
 // The transpose of sequence_expand: each row's copies, added in a fixed order (see SequencePlan).
 #include "cuda/launch.h"
+#include "cuda/search.cuh"
 #include "cuda/sequence_bounds.cuh"
 
 namespace jaxops::cuda {
 namespace {
 
 constexpr int kThreads = 256, kFoldLog2 = SequencePlan::kFoldLog2, kFold = SequencePlan::kFold;
-
-// The last of entries [low, high] whose bound is at most `row`, or else `low`. Each round cuts the
-// range kWays ways.
-template <int kWays, class T>
-__device__ __forceinline__ uint32_t find_entry(const T* bounds, uint32_t low, uint32_t high,
-                                               T row) {
-#pragma unroll 1
-  for (uint32_t step = high - low + 1; step > 1;) {
-    step = (step + kWays - 1) / kWays;
-    uint32_t passed = 0;
-    if constexpr (kWays == kWarpSize) {
-      const uint32_t probe = low + lane_id() * step;
-      passed =
-          __popc(__ballot_sync(kAllLanes, lane_id() > 0 && probe <= high && bounds[probe] <= row));
-    } else {
-#pragma unroll
-      for (int way = 1; way < kWays; ++way)
-        passed += bounds[smaller(low + way * step, high)] <= row;
-    }
-    low = smaller(low + passed * step, high);
-  }
-  return low;
-}
 
 template <class Index>
 struct Sequence {
@@ -99,9 +77,11 @@ __global__ void __launch_bounds__(kThreads)
   for (Index i = Index{block} * kThreads + threadIdx.x; i < size;
        i += item_blocks.value * kThreads) {
     const auto [row, column] = copies.packs.divide(i);
-    const Sequence<Index> sequence =
-        copies.sequence(first + find_entry<8, Index>(copies.bounds.starts + first, 0,
-                                                     copies.count - 1, ((row + 1) << shift) - 1));
+    const Index last_row = ((row + 1) << shift) - 1;
+    const uint32_t entry = search_alone<8>(0, copies.count - 1, [&](uint32_t each) {
+      return copies.bounds.starts[first + each] <= last_row;
+    });
+    const Sequence<Index> sequence = copies.sequence(first + entry);
     const Index into = row - (sequence.start >> shift),
                 part = (sequence.times >> shift) * sequence.length;
     if (into >= part) continue;
@@ -149,12 +129,15 @@ __global__ void __launch_bounds__(kThreads)
   const Index size = copies.rows * copies.packs.value, first = copies.first_entry(item);
   const Index begin = Index{block} * block_size, end = smaller<Index>(begin + block_size, size);
   const uint32_t* sources = copies.bounds.sources ? copies.bounds.sources + first : nullptr;
+  const auto starts_by = [=](uint32_t row) {
+    return [=](uint32_t entry) { return sources[entry] <= row; };
+  };
   // The block's first and last sequences.
   __shared__ uint32_t range[2];
   if (sources) {
     for (uint32_t side = threadIdx.x / kWarpSize; side < 2; side += blockDim.x / kWarpSize) {
       const uint32_t row = copies.packs.divide(side ? end - 1 : begin).quotient;
-      const uint32_t entry = find_entry<kWarpSize>(sources, 0, copies.count - 1, row);
+      const uint32_t entry = search_with_lanes(copies.count, 1, starts_by(row));
       if (lane_id() == 0) range[side] = entry;
     }
     __syncthreads();
@@ -162,8 +145,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (Index i = begin + threadIdx.x; i < end; i += blockDim.x) {
     const auto [row, column] = copies.packs.divide(i);
-    const uint32_t entry =
-        sources ? find_entry<2, uint32_t>(sources, range[0], range[1], row) : row;
+    const uint32_t entry = sources ? search_alone<2>(range[0], range[1], starts_by(row)) : row;
     Sequence<Index> sequence = copies.sequence(first + entry);
     const Index into = sources ? row - sources[entry] : 0;
     // Rows outside the offsets belong to no sequence.

@@ -66,12 +66,22 @@ __device__ __forceinline__ void store_aligned(T* pointer, const Vector<T, N>& ve
   store_aligned(pointer, vector);
 }
 
-template <class T, class Count>
-__device__ __forceinline__ void store_up_to(T* pointer, const Vector<T> vector, Count count) {
-  if (count >= vector.kSize) return store_aligned(pointer, vector);
+// Bit e is set if element `first + e` lies within a row of `length`.
+template <int N>
+__device__ __forceinline__ uint32_t elements_within(int32_t first, int32_t length) {
+  const uint32_t end = smaller(larger(length - first, 0), N), begin = larger(-first, 0);
+  return ((1u << end) - 1) >> begin << begin;
+}
+
+// Stores what lies within a row of `n` elements.
+template <class T, int N>
+__device__ __forceinline__ void store_in_row(T* row, int32_t first, int32_t n,
+                                             const Vector<T, N> vector) {
+  if (first >= 0 && first + N <= n) return store_aligned(row + first, vector);
+  const uint32_t mine = elements_within<N>(first, n);
 #pragma unroll
-  for (int e = 0; e < vector.kSize; ++e) {
-    if (e < count) pointer[e] = vector.element[e];
+  for (int e = 0; e < N; ++e) {
+    if (mine >> e & 1) row[first + e] = vector.element[e];
   }
 }
 
@@ -79,6 +89,18 @@ template <class Float, class T, int N>
 __device__ __forceinline__ void add_to(Vector<Float, N>& sum, const Vector<T, N> term) {
 #pragma unroll
   for (int e = 0; e < N; ++e) sum.element[e] += widen(term.element[e]);
+}
+
+// Adds up the vectors of lanes `step` apart, in each aligned set of `lanes`. The whole warp calls
+// it.
+template <class Float, int N>
+__device__ __forceinline__ void add_across_lanes(Vector<Float, N>& sum, uint32_t lanes,
+                                                 uint32_t step = 1) {
+#pragma unroll 1
+  for (; step < lanes; step *= 2) {
+#pragma unroll
+    for (Float& each : sum.element) each += __shfl_xor_sync(kAllLanes, each, step);
+  }
 }
 
 template <class T, int N>
