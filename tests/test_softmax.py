@@ -20,6 +20,7 @@ SHAPES = [
     *[((70001, 9), 1), ((20001, 31), 1), ((4001, 197), 1), ((1201, 512), 1), ((140001, 4), 1)],
     *[((8, 3001), 0), ((21, 40001), 0), ((300001, 2), 0), ((2, 8200, 33), 1)],
     *[((4, 151936), 1), ((57, 14098), 1), ((1027, 1466), 1), ((1, 300001), 1), ((5000, 140), 1)],
+    *[((20001, 130), 0), ((3, 9001, 70), 1)],
 ]
 
 
@@ -95,10 +96,19 @@ def test_row_lengths_and_axes(rng, shape, axis, masked):
         check(OPS[pick % 3], (2 * rng.standard_normal(shape)).astype(dtype), axis, **options)
 
 
-@pytest.mark.parametrize("n", [1, 2, 3, 4])
+@pytest.mark.parametrize("n", [4, 5, 9, 17, 24, 25, 48, 49, 65, 96, 97, 192, 193, 256])
+@pytest.mark.parametrize("result", [np.float32, np.float16])
+def test_many_short_rows_with_lengths(rng, n, result):
+    # Rows that change their dtype take other kernels.
+    rows = 600000 // n + 3
+    x = rng.standard_normal((rows, n), np.float32)
+    check(OPS[n % 3], x, dtype=result, length=rng.integers(-1, n + 2, rows))
+
+
+@pytest.mark.parametrize("n", [1, 2])
 @pytest.mark.parametrize("op", OPS[:2])
 def test_very_many_tiny_rows_with_lengths(rng, op, n):
-    rows = 600000 // n + 3
+    rows = 2200000 // n + 3
     x = rng.standard_normal((rows, n)).astype([np.float32, np.float16][(n + OPS.index(op)) % 2])
     check(op, x, length=rng.integers(-1, n + 2, rows))
 

@@ -8,26 +8,28 @@
 
 namespace jaxops::cuda {
 
+constexpr int kMaxCluster = 16;
+
 template <class Kernel>
-bool query_cluster(Kernel kernel, Grid grid) {
+int query_clusters(Kernel kernel, Grid grid) {
   cudaFuncAttributes attributes{};
   cudaFuncGetAttributes(&attributes, kernel);
-  if (attributes.ptxVersion < 90) return false;
+  if (attributes.ptxVersion < 90) return 0;
   int clusters = 0;
   with_config(kernel, grid, nullptr, [&](const cudaLaunchConfig_t* config) {
     return cudaOccupancyMaxActiveClusters(&clusters, kernel, config);
   });
-  return clusters > 0;
+  return clusters;
 }
 
-// Whether this GPU, and the code that it runs, can hold a cluster of `blocks`.
+// How many clusters of `blocks` this GPU, with the code that it runs, can hold at once.
 template <class Kernel>
-bool fits_cluster(Kernel kernel, int blocks, int threads, int64_t shared_bytes) {
-  if (acts_as_sm86 || shared_bytes > max_dynamic_shared_bytes()) return false;
-  thread_local std::map<std::tuple<int, Kernel, int, int, int64_t>, bool> answers;
+int clusters_at_once(Kernel kernel, int blocks, int threads, int64_t shared_bytes) {
+  if (acts_as_sm86 || blocks > kMaxCluster || shared_bytes > max_dynamic_shared_bytes()) return 0;
+  thread_local std::map<std::tuple<int, Kernel, int, int, int64_t>, int> answers;
   const auto [answer, is_new] =
       answers.try_emplace({current_device(), kernel, blocks, threads, shared_bytes});
-  if (is_new) answer->second = query_cluster(kernel, {blocks, threads, shared_bytes, blocks});
+  if (is_new) answer->second = query_clusters(kernel, {blocks, threads, shared_bytes, blocks});
   return answer->second;
 }
 

@@ -13,8 +13,6 @@ namespace {
 
 using Kernel = void (*)(Softmax, TeamShape);
 
-int floor_pow2_log2(int64_t n) { return ceil_log2(floor_pow2(n)); }
-
 // Threads take more elements each only once there are enough threads to fill the GPU.
 int64_t share_of(int64_t total, int64_t least, int64_t most) {
   return std::clamp(total / few_elements(), least, most);
@@ -35,8 +33,8 @@ Split split_rows(Kernel kernel, const Softmax& p, int64_t size, int64_t unit_byt
                                       softmax_max_parts(p.n, p.inner.value, byte_width(p.type)));
   const int64_t cluster = std::min<int64_t>(parts, kMaxCluster);
   const bool clustered =
-      parts > 1 && fits_cluster(kernel, cluster, kMaxRowThreads,
-                                round_up(ceil_div(size, cluster), kMaxRowThreads) * unit_bytes);
+      parts > 1 && clusters_at_once(kernel, cluster, kMaxRowThreads,
+                                    round_up(ceil_div(size, cluster), kMaxRowThreads) * unit_bytes);
   if (clustered) parts = cluster;
   const int64_t part_size = ceil_div(size, parts);
   parts = ceil_div(size, part_size);
@@ -45,6 +43,7 @@ Split split_rows(Kernel kernel, const Softmax& p, int64_t size, int64_t unit_byt
 
 cudaError_t run_parts(Kernel kernel, Grid grid, const Softmax& p, TeamShape shape,
                       cudaStream_t stream) {
+  shape.groups = Divisor<uint32_t>(grid.blocks);
   grid.blocks *= shape.parts.value;
   if (grid.cluster > 1) {
     shape.exchange = Exchange::kCluster;
@@ -58,7 +57,8 @@ cudaError_t run_parts(Kernel kernel, Grid grid, const Softmax& p, TeamShape shap
                               .exchange = Exchange::kMergeParts,
                               .partials = shape.partials,
                               .stored_parts = shape.stored_parts,
-                              .read_parts = shape.stored_parts};
+                              .read_parts = shape.stored_parts,
+                              .groups = Divisor<uint32_t>(p.rows())};
       JAXOPS_TRY(run(kernel, {p.rows(), grid.threads}, stream, p, merging));
       shape.read_parts = 1;
     }
@@ -103,6 +103,17 @@ cudaError_t launch_packed(Kernel kernel, const Softmax& p, cudaStream_t stream) 
              shape);
 }
 
+// Rows side by side in a block, when a thread takes `share` of at most `most` elements. Fewer leave
+// more lanes. That is worth their shorter reads for a small array, and where it lets a cluster hold
+// a row.
+int held_columns(const Softmax& p, int64_t share, int most) {
+  const auto part_size = [&](int columns) { return most * kHeldThreads / columns; };
+  if (share == kFewHeld) return 8;
+  if (p.n <= kMaxCluster * part_size(16)) return 16;
+  if (p.n <= kMaxCluster * part_size(8) && byte_width(p.type) > 2) return 8;
+  return share == most && part_size(kMaxColumns) >= kSoftmaxMinPartElements ? kMaxColumns : 16;
+}
+
 template <class T, bool kLinear>
 cudaError_t launch_held(const Softmax& p, void* partials, cudaStream_t stream) {
   using enum Sharing;
@@ -113,21 +124,16 @@ cudaError_t launch_held(const Softmax& p, void* partials, cudaStream_t stream) {
   }
   constexpr int kMost = held_capacity<T, kLinear>(kBlocks);
   const int64_t share = share_of(4 * p.rows() * p.n, kFewHeld, kMost);
-  // Half as many columns leave twice the lanes. That is worth their shorter reads for a small
-  // array, and where it lets a cluster hold a row.
-  const int64_t in_cluster = kMaxCluster * kMost * kHeldThreads / kMaxColumns;
-  const bool narrow =
-      share == kFewHeld || (sizeof(T) > 2 && p.n > in_cluster && p.n <= 2 * in_cluster);
   const int threads_log2 = ceil_log2(kHeldThreads);
-  const int columns_log2 = ceil_log2(std::min<int64_t>(p.inner.value, kMaxColumns >> narrow));
+  const int columns_log2 =
+      ceil_log2(std::min<int64_t>(p.inner.value, held_columns(p, share, kMost)));
   const int lanes_log2 = std::min(ceil_log2(ceil_div(p.n, share)), threads_log2 - columns_log2);
   const int64_t parts = ceil_div(p.n, kMost << lanes_log2), part_size = ceil_div(p.n, parts);
   const Kernel kernel = countable && p.n <= kFewHeld << lanes_log2
                             ? softmax_held<T, kLinear, kBlock>
                             : softmax_held<T, kLinear, kBlocks>;
   const int team = 1 << (columns_log2 + lanes_log2), threads = team > kWarpSize ? team : 128;
-  const bool clustered =
-      parts > 1 && parts <= kMaxCluster && fits_cluster(kernel, parts, threads, 0);
+  const bool clustered = parts > 1 && clusters_at_once(kernel, parts, threads, 0);
   const Grid grid{ceil_div(p.rows(), threads >> lanes_log2), threads, 0,
                   clustered ? static_cast<int>(parts) : 1};
   const TeamShape shape{.columns_log2 = columns_log2,
@@ -184,15 +190,16 @@ cudaError_t launch_tiny_and_rest(const Softmax& p, int64_t rest_rows, cudaStream
 template <class T, bool kLinear>
 cudaError_t launch_typed(const Softmax& p, void* partials, cudaStream_t stream) {
   if (p.inner.value > 1) return launch_held<T, kLinear>(p, partials, stream);
-  const bool small = p.outer * p.n <= 2 * few_elements() && p.n <= kFewHeld * kHeldThreads;
+  const int64_t size = p.outer * p.n;
   if constexpr (sizeof(T) < 8) {
     const int64_t rest_rows = p.n % Vector<T>::kSize ? p.outer % Vector<T>::kSize : 0;
-    if (is_tiny<T>(p) && !(small && rest_rows))
+    if (is_tiny<T>(p) && (rest_rows == 0 || size > 8 * few_elements()))
       return launch_tiny_and_rest<T, kLinear>(p, rest_rows, stream);
     if (has_simple_rows(p)) {
       if (const auto launched = try_quick<T, kLinear>(p, stream)) return *launched;
     }
   }
+  const bool small = size <= 2 * few_elements() && p.n <= kFewHeld * kHeldThreads;
   // Threads that take a row each make a warp's loads as far apart as the row is long.
   if (small || (p.n < 8 && p.n * sizeof(T) <= 20))
     return launch_held<T, kLinear>(p, partials, stream);

@@ -1,5 +1,6 @@
-// Softmax along the last axis of an array so small that its time is all latency. A warp holds a run
-// of one row in registers and normalises it by its own maximum, so a row needs one exchange.
+// Softmax along the last axis with little set-up, for short rows, and for arrays so small that
+// their time is all latency. Up to a warp of lanes hold a run of one row in registers and normalise
+// it by its own maximum, so a row needs at most one exchange.
 #pragma once
 
 #include <optional>
@@ -19,7 +20,7 @@ struct QuickSoftmax {
   uint32_t length_stride, rows, n;
   uint32_t row_warps;  // in each of a row's blocks. If it is 1, a block takes several rows
   Divisor<uint32_t> parts;
-  float sign;
+  bool negate;
   SoftmaxMode mode;
 };
 
@@ -35,18 +36,19 @@ __device__ __forceinline__ ExpSum<float> join_parts(const ExpSum<float>* parts, 
   return {max, sum_lanes(row.rescaled(own.max, own.sum))};
 }
 
-template <class T, bool kLinear, int kHeld>
+template <class T, bool kLinear, int kHeld, int kLanes>
 __global__ void __launch_bounds__(kMaxThreads)
     softmax_quick(const __grid_constant__ QuickSoftmax<T> p) {
-  const bool clustered = p.parts.value > 1;
+  const bool spans_warps = kLanes == kWarpSize && p.row_warps > 1,
+             clustered = kLanes == kWarpSize && p.parts.value > 1;
   if (clustered) cluster_arrive();
   const auto [block, part] = p.parts.divide(blockIdx.x);
   const uint32_t warp = threadIdx.x / kWarpSize;
-  const uint32_t row = p.row_warps > 1 ? block : block * (blockDim.x / kWarpSize) + warp;
-  if (row >= p.rows) return;
+  const uint32_t own_row = spans_warps ? block : global_thread<uint32_t>() / kLanes;
+  const uint32_t row = smaller(own_row, p.rows - 1);
   const int32_t begin =
-      (p.row_warps > 1 ? part * p.row_warps + warp : 0) * kHeld * kWarpSize + lane_id();
-  const int32_t in_row = p.n - begin;
+      (spans_warps ? part * p.row_warps + warp : 0) * kHeld * kLanes + threadIdx.x % kLanes;
+  const int32_t in_row = own_row < p.rows ? p.n - begin : 0;
   const uint32_t first = row * p.n + begin;
 
   // These loads do not wait for the row's length.
@@ -55,14 +57,14 @@ __global__ void __launch_bounds__(kMaxThreads)
     const T* from = advanced(array, first);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (i * kWarpSize < in_row) given[i] = from[i * kWarpSize];
+      if (i * kLanes < in_row) given[i] = from[i * kLanes];
     }
   };
   load(p.x, given_x);
   if (kLinear) load(p.y, given_y);
   int32_t kept = in_row;
   if (p.lengths) kept = smaller(larger(p.lengths[row * p.length_stride], 0) - begin, in_row);
-  const float scale = p.temperature ? p.sign / *p.temperature : p.sign;
+  const float scale = softmax_scale(p.negate, p.temperature);
   const SoftmaxBlanks<float> blanks(kLinear ? SoftmaxMode::kTangent : SoftmaxMode::kSoftmax, scale);
 
   SoftmaxForward<ThreadMath<float>> forward(scale);
@@ -71,8 +73,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   ExpSum<float> total{-kInfinity<float>, 0};
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    x[i] = i * kWarpSize < kept ? widen(given_x[i]) : blanks.x;
-    y[i] = kLinear && i * kWarpSize < kept ? widen(given_y[i]) : blanks.y;
+    x[i] = i * kLanes < kept ? widen(given_x[i]) : blanks.x;
+    y[i] = kLinear && i * kLanes < kept ? widen(given_y[i]) : blanks.y;
     total.max = std::fmax(total.max, forward.with_sign(x[i]));
   }
   if constexpr (kLinear) {
@@ -83,14 +85,14 @@ __global__ void __launch_bounds__(kMaxThreads)
     p.mode == SoftmaxMode::kTangent ? add_terms(SoftmaxMode::kTangent) : add_terms(p.mode);
   } else {
     // `y` keeps the terms.
-    forward.set_max(total.max = highest_of_lanes(total.max));
+    forward.set_max(total.max = highest_of_lanes(total.max, kLanes));
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) total.sum += y[i] = forward.term(x[i]);
   }
-  total.sum = sum_lanes(total.sum);
+  total.sum = sum_lanes(total.sum, kLanes);
   const float own_max = total.max;
 
-  if (p.row_warps > 1) {
+  if (spans_warps) {
     __shared__ ExpSum<float> of_warps[kWarpSize], of_blocks[kMaxCluster];
     if (lane_id() == 0) of_warps[warp] = total;
     __syncthreads();
@@ -105,8 +107,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const auto store = [&](float blank, auto result) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const T value = narrow<T>(i * kWarpSize < kept ? result(i) : blank);
-      if (i * kWarpSize < in_row) out[i * kWarpSize] = value;
+      const T value = narrow<T>(i * kLanes < kept ? result(i) : blank);
+      if (i * kLanes < in_row) out[i * kLanes] = value;
     }
   };
   if constexpr (kLinear) {
@@ -124,54 +126,83 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+template <class T>
+QuickSoftmax<T> quick_problem(const Softmax& p, int64_t row_warps, int64_t parts) {
+  return {.x = static_cast<const T*>(p.x),
+          .y = static_cast<const T*>(p.y),
+          .out = static_cast<T*>(p.out),
+          .temperature = static_cast<const float*>(p.temperature.data),
+          .lengths = static_cast<const int32_t*>(p.length.data),
+          .length_stride = static_cast<uint32_t>(p.length.strides[0]),
+          .rows = static_cast<uint32_t>(p.outer),
+          .n = static_cast<uint32_t>(p.n),
+          .row_warps = static_cast<uint32_t>(row_warps),
+          .parts = Divisor<uint32_t>(parts),
+          .negate = p.negate,
+          .mode = p.mode};
+}
+
 constexpr int kMostQuickHeld = 20;
+
+// For rows that fit a warp. Few lanes save instructions, but spread a warp's loads.
+template <class T, bool kLinear, int kLanes = 1, int kHeld = 4>
+cudaError_t launch_quick_in_warps(const Softmax& p, cudaStream_t stream) {
+  constexpr int kMostHeld = kLanes == kWarpSize            ? kMostQuickHeld
+                            : kLanes >= (kLinear ? 16 : 8) ? 8
+                            : kLanes == 4 && !kLinear      ? 6
+                                                           : 4;
+  if (p.n > kLanes * kHeld) {
+    if constexpr (kHeld < kMostHeld) {
+      return launch_quick_in_warps<T, kLinear, kLanes, kHeld + (kHeld < 8 ? 2 : 4)>(p, stream);
+    } else if constexpr (kLanes < kWarpSize) {
+      return launch_quick_in_warps<T, kLinear, 2 * kLanes, kHeld == 8 ? 6 : 4>(p, stream);
+    }
+  }
+  return run(softmax_quick<T, kLinear, kHeld, kLanes>, Grid::covering(p.outer * kLanes, 128),
+             stream, quick_problem<T>(p, 1, 1));
+}
 
 // Takes the fewest elements for each thread that let all blocks run at once. Returns nothing if the
 // array is too large.
 template <class T, bool kLinear, int kHeld = 4>
-std::optional<cudaError_t> try_quick_in_parts(const Softmax& p, int64_t parts,
-                                              cudaStream_t stream) {
-  const int64_t row_warps =
-      std::max<int64_t>(ceil_div(p.n, parts * kHeld * kWarpSize), parts > 1 ? 2 : 1);
-  const int threads = std::min<int64_t>(row_warps > 1 ? row_warps : 4, kWarpSize) * kWarpSize;
+std::optional<cudaError_t> try_quick_in_blocks(const Softmax& p, int64_t parts,
+                                               cudaStream_t stream) {
+  const int64_t row_warps = std::max<int64_t>(ceil_div(p.n, parts * kHeld * kWarpSize), 2);
+  const int threads = std::min<int64_t>(row_warps, kWarpSize) * kWarpSize;
   // Clusters of the largest blocks do not pack well.
   const bool allows_large_blocks =
       kHeld > 8 && (parts == 1 || 2 * p.outer * parts <= multiprocessors());
-  // A second wave of blocks is still faster than the other kernels, if its warps are well used.
-  const bool allows_two_waves = parts == 1 && (kHeld >= 16 || (row_warps == 1 && p.n > 128));
-  const auto kernel = softmax_quick<T, kLinear, kHeld>;
+  // A second wave of blocks is still faster than the other kernels.
+  const bool allows_two_waves = parts == 1 && kHeld >= 16;
+  const auto kernel = softmax_quick<T, kLinear, kHeld, kWarpSize>;
   if (row_warps > (allows_large_blocks ? kWarpSize : kWarpSize / 2) ||
-      p.outer * parts * row_warps * kWarpSize > few_elements() / (allows_two_waves ? 1 : 2) ||
-      (parts > 1 && !fits_cluster(kernel, parts, threads, 0))) {
+      p.outer * parts * threads > few_elements() / (allows_two_waves ? 1 : 2) ||
+      (parts > 1 && !clusters_at_once(kernel, parts, threads, 0))) {
     if constexpr (kHeld < kMostQuickHeld)
-      return try_quick_in_parts<T, kLinear, kHeld + 4>(p, parts, stream);
+      return try_quick_in_blocks<T, kLinear, kHeld + 4>(p, parts, stream);
     return {};
   }
-  const QuickSoftmax<T> quick{.x = static_cast<const T*>(p.x),
-                              .y = static_cast<const T*>(p.y),
-                              .out = static_cast<T*>(p.out),
-                              .temperature = static_cast<const float*>(p.temperature.data),
-                              .lengths = static_cast<const int32_t*>(p.length.data),
-                              .length_stride = static_cast<uint32_t>(p.length.strides[0]),
-                              .rows = static_cast<uint32_t>(p.outer),
-                              .n = static_cast<uint32_t>(p.n),
-                              .row_warps = static_cast<uint32_t>(row_warps),
-                              .parts = Divisor<uint32_t>(parts),
-                              .sign = p.negate ? -1.f : 1.f,
-                              .mode = p.mode};
-  const int64_t blocks = row_warps > 1 ? p.outer * parts : ceil_div(p.outer, threads / kWarpSize);
-  return run(kernel, {blocks, threads, 0, static_cast<int>(parts)}, stream, quick);
+  return run(kernel, {p.outer * parts, threads, 0, static_cast<int>(parts)}, stream,
+             quick_problem<T>(p, row_warps, parts));
 }
 
-// Long rows are split over a cluster where the GPU has those.
 template <class T, bool kLinear>
 std::optional<cudaError_t> try_quick(const Softmax& p, cudaStream_t stream) {
-  if (p.outer * p.n > kMostQuickHeld * few_elements()) return {};
+  const int64_t size = p.outer * p.n;
+  const bool is_large = size > kMostQuickHeld * few_elements();
+  // softmax_rows reads nothing past a row's length.
+  const bool reads_too_much = p.length.data && p.n >= 128 && p.n % Vector<T>::kSize == 0;
+  if (size > kMaxNarrowIndex || (is_large && reads_too_much)) return {};
+  // Several warps finish a row sooner, while the GPU has room for them.
+  if (p.n <= (size > few_elements() ? kMostQuickHeld : 8) * kWarpSize)
+    return launch_quick_in_warps<T, kLinear>(p, stream);
+  if (is_large) return {};
+  // Long rows are split over a cluster where the GPU has those.
   const int64_t parts = std::min<int64_t>(multiprocessors() / p.outer, kMaxCluster);
   if (p.n > 8192 && parts > 1) {
-    if (const auto launched = try_quick_in_parts<T, kLinear>(p, parts, stream)) return launched;
+    if (const auto launched = try_quick_in_blocks<T, kLinear>(p, parts, stream)) return launched;
   }
-  return try_quick_in_parts<T, kLinear>(p, 1, stream);
+  return try_quick_in_blocks<T, kLinear>(p, 1, stream);
 }
 
 }  // namespace jaxops::cuda

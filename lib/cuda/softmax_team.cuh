@@ -3,12 +3,13 @@
 #pragma once
 
 #include "core/softmax.h"
+#include "cuda/cluster.cuh"
 #include "cuda/math.cuh"
 #include "cuda/vector.cuh"
 
 namespace jaxops::cuda {
 
-constexpr int kMaxCluster = 16, kMaxColumns = 16;
+constexpr int kMaxColumns = 32;
 
 enum class Exchange { kNone, kCluster, kWriteParts, kMergeParts, kReadParts };
 
@@ -21,6 +22,7 @@ struct TeamShape {
   Exchange exchange;
   void* partials;  // [rows, stored_parts]
   uint32_t stored_parts, read_parts;
+  Divisor<uint32_t> groups;  // of the rows that share a block
 };
 
 // The most that may share a row. Code for more is compiled out.
@@ -41,12 +43,22 @@ struct Team {
       part = lane = 0, row = global_thread<int64_t>();
       return;
     }
-    const auto block = kMaySplit ? shape.parts.divide(blockIdx.x) : Quotient{blockIdx.x, 0u};
+    const auto block = kMaySplit ? group_and_part() : Quotient{blockIdx.x, 0u};
     const int team_log2 = shape.columns_log2 + shape.lanes_log2;
     part = block.remainder;
     lane = threadIdx.x >> shape.columns_log2 & (lanes() - 1);
     row = int64_t{block.quotient} * (blockDim.x >> shape.lanes_log2) +
           (threadIdx.x >> team_log2 << shape.columns_log2) + column();
+  }
+
+  __device__ Quotient<uint32_t> group_and_part() const {
+    // A second reading goes backwards, so it starts with what the cache still has.
+    const uint32_t block =
+        shape.exchange == Exchange::kReadParts ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    if (!kHasColumns || shape.exchange == Exchange::kCluster) return shape.parts.divide(block);
+    // Consecutive blocks read neighbouring memory.
+    const auto [part, group] = shape.groups.divide(block);
+    return {group, part};
   }
 
   __device__ Exchange exchange() const { return kMaySplit ? shape.exchange : Exchange::kNone; }

@@ -15,7 +15,7 @@ constexpr int kTinyThreads = 256;
 enum class TinyPass { kPlain, kMasked, kLinear };
 
 template <TinyPass kPass>
-constexpr int kMaxTinyRow = kPass == TinyPass::kPlain ? 8 : 4;
+constexpr int kMaxTinyRow = kPass == TinyPass::kPlain ? 8 : 2;
 
 // A thread takes groups of whole rows and whole vectors.
 template <class T, int kRow>
@@ -75,9 +75,7 @@ __global__ void __launch_bounds__(kTinyThreads)
     for (int r = 0; r < kGroup / kRow; ++r)
       lengths[g][r] = !kPlain && given ? given[(first_row + r) * p.length.strides[0]] : kRow;
   }
-  const float sign = p.negate ? -1 : 1;
-  const float scale =
-      p.temperature.data ? sign / *static_cast<const float*>(p.temperature.data) : sign;
+  const float scale = softmax_scale(p.negate, static_cast<const float*>(p.temperature.data));
   const SoftmaxBlanks<float> blanks(p.mode, scale);
   if (kRow != N || !kPlain) lanes = 1;
 #pragma unroll
