@@ -97,6 +97,14 @@ def test_head_sizes(size, dtype, prompt):
         Shape(batch=1, kv_heads=1, prompt=2600, beams=3, biased=True),
         Shape(batch=2, kv_heads=1, prompt=1100, beams=5, group=4, size=128, dtype="bfloat16"),
         Shape(batch=1, kv_heads=1, beams=16, steps=140, size=8, dtype="bfloat16"),
+        # A query takes part of a warp, or a cluster.
+        Shape(batch=3, beams=3, size=32, prompt=0, steps=1),
+        Shape(batch=37, beams=3, group=3, size=24, prompt=2, steps=4, dtype="float16", biased=True),
+        Shape(batch=1, beams=2, kv_heads=1, size=200, prompt=150, biased=True),
+        Shape(batch=1, beams=1, kv_heads=3, prompt=3000, dtype="bfloat16"),
+        # A cluster shares out the rows of a tile.
+        Shape(batch=2, beams=7, group=2, size=80, prompt=400, biased=True),
+        Shape(batch=5, beams=3, kv_heads=8, prompt=500, dtype="float16"),
         # So many heads that each gets few warps.
         Shape(batch=35, kv_heads=16, prompt=300, steps=2, beams=2, size=8, dtype="float16"),
     ],

@@ -3,6 +3,7 @@
 #include "cuda/attention_direct.cuh"
 #include "cuda/attention_partial.cuh"
 #include "cuda/attention_tile.cuh"
+#include "cuda/cluster.cuh"
 #include "cuda/launch.h"
 
 namespace jaxops::cuda {
@@ -18,10 +19,11 @@ constexpr int kMaxWarps = kSize <= 64    ? 16
                                          : 8;
 
 struct AttentionShape {
-  Divisor<uint32_t> splits, tiles, member_tiles, heads, items, tile_members;
+  Splits splits;
+  Divisor<uint32_t> tiles, member_tiles, heads, items, tile_members;
   int tile_beams, beams_log2, rows;
   float scale;
-  float* partials;  // of the splits
+  uint32_t inbox_offset;  // in shared memory
 };
 
 struct QueryTile {
@@ -75,7 +77,7 @@ class EntryLister {
         slots_(p.slots(tile.item, tile.first_beam + beam_)) {}
 
   __device__ bool has_round(int round, const AttentionHead& at) const {
-    const uint32_t first = round * kCandidates * blockDim.x * shape_.splits.value;
+    const uint32_t first = round * kCandidates * blockDim.x * shape_.splits.count.value;
     return at.valid && first + split_ * kWarpSize < prompt_end_ + (at.length << shape_.beams_log2);
   }
 
@@ -121,7 +123,7 @@ class EntryLister {
  private:
   __device__ uint32_t candidate(int round, int c) const {
     const uint32_t first = (round * kCandidates + c) * blockDim.x + threadIdx.x - lane_id();
-    return first * shape_.splits.value + split_ * kWarpSize + lane_id();
+    return first * shape_.splits.count.value + split_ * kWarpSize + lane_id();
   }
 
   // It has no beams if it is masked, or if a lower beam lists it.
@@ -151,6 +153,19 @@ class EntryLister {
   uint32_t fetched_[kCandidates];
 };
 
+// Memory would otherwise be idle until the block has its first list.
+template <class T>
+__device__ __forceinline__ void prefetch_prompt(const Attention& p, const AttentionHead& at,
+                                                uint32_t split) {
+  constexpr int kLines = 128, kLine = kLineBytes / sizeof(T);
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < 2 * kLines; i += blockDim.x) {
+    const uint32_t first = (split * kLines + i / 2) * kLine;
+    if (first >= int64_t{p.prompt} * p.size) break;
+    prefetch(static_cast<const T*>(i % 2 ? p.prompt_values : p.prompt_keys) + at.prompt + first);
+  }
+}
+
 // No block reads the fresh position from the cache, so this needs no barrier.
 template <class T, int kVectors>
 __device__ __forceinline__ void append(const Attention& p, const AttentionShape& shape,
@@ -167,7 +182,8 @@ __device__ __forceinline__ void append(const Attention& p, const AttentionShape&
   }
 }
 
-template <class T, int kSize>
+// The code for clusters would slow the other launches.
+template <class T, int kSize, bool kClustered>
 __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
     attend(const __grid_constant__ Attention p, const __grid_constant__ AttentionShape shape) {
   using Warp = WarpAttention<T, kSize>;
@@ -181,7 +197,8 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   Entry* entries = reinterpret_cast<Entry*>(staged + warps * Warp::kStagedVectors);
   float* partials = reinterpret_cast<float*>(queries);
 
-  const auto [tile_index, split] = shape.splits.divide(blockIdx.x);
+  if (kClustered) cluster_arrive();
+  const auto [tile_index, split] = shape.splits.count.divide(blockIdx.x);
   const QueryTile tile(shape, tile_index);
   const int head_vectors = p.size / Vector<T>::kSize;
 #pragma unroll 1
@@ -206,6 +223,7 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
     set(kCache, is_value ? p.values : p.keys, at.cache);
     set(kFresh, p.given, p.given_row(tile.item, 0, tile.head, p.group + is_value));
   }
+  prefetch_prompt<T>(p, at, split);
   LaneRows rows;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -232,24 +250,11 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   __syncthreads();
   if (warp < busy_warps) attention.store(partials + warp * shape.rows * kStride, shape.rows);
   __syncthreads();
-
-#pragma unroll 1
-  for (int i = 4 * threadIdx.x; i < shape.rows * kSize; i += 4 * blockDim.x) {
-    const int row = i / kSize, column = i % kSize;
-    T* out = place_in_result<T>(p, shape, tile, row, column);
-    if (!out) continue;
-    Partial all =
-        Partial::merged(partials + row * kStride, kSize, column, busy_warps, shape.rows * kStride);
-    if (!at.valid) all.total = NAN;
-    if (shape.splits.value == 1) {
-      all.finish(out);
-      continue;
-    }
-    float* kept =
-        shape.partials + (int64_t{blockIdx.x} * shape.rows + row) * (p.size + kPartialExtra);
-    store_aligned(kept + column, all.sums);
-    if (column == 0) kept[p.size] = all.max, kept[p.size + 1] = all.total;
-  }
+  WarpPartials{partials, busy_warps, shape.rows, floor_log2(kSize), at.valid}
+      .template merge<kClustered>(
+          shape.splits, split, p.size,
+          reinterpret_cast<float*>(dynamic_shared_memory() + shape.inbox_offset),
+          [&](int row, int column) { return place_in_result<T>(p, shape, tile, row, column); });
 }
 
 // A block for each row of each tile. Neighbouring lanes share out the splits of four columns.
@@ -262,32 +267,57 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const int column = 4 * (threadIdx.x >> lanes_log2),
             stride = shape.rows * (p.size + kPartialExtra);
   T* out = place_in_result<T>(p, shape, QueryTile(shape, tile), row, column);
-  const float* partials = shape.partials + (int64_t{tile} * shape.splits.value + lane) * stride +
+  const float* partials = shape.splits.workspace +
+                          (int64_t{tile} * shape.splits.count.value + lane) * stride +
                           row * (p.size + kPartialExtra);
-  const int count = out ? (shape.splits.value - lane + lanes - 1) >> lanes_log2 : 0;
+  const int count = out ? (shape.splits.count.value - lane + lanes - 1) >> lanes_log2 : 0;
   Partial all = Partial::merged(partials, p.size, column, count, lanes * stride);
   all.merge_lanes(lanes);
   if (out && lane == 0) all.finish(out);
 }
 
+// Also places the inbox.
 template <class T, int kSize>
-cudaError_t launch_sized(const Attention& p, const AttentionShape& shape, int64_t tiles,
-                         cudaStream_t stream) {
-  const int64_t blocks = tiles * shape.splits.value;
+Grid plan_grid(const Attention& p, AttentionShape& shape, int64_t tiles) {
   using Warp = WarpAttention<T, kSize>;
-  const int64_t query_bytes = kQueryRows * Warp::kQueryStride * kVectorBytes;
+  const int64_t splits = shape.splits.count.value, blocks = tiles * splits;
+  const int64_t query_bytes = kQueryRows * Warp::kQueryStride * kVectorBytes,
+                inbox_bytes = shape.splits.inbox_bytes(shape.rows, p.size);
   const int64_t warp_bytes =
       std::max(Warp::kStagedVectors * kVectorBytes + kCandidates * kWarpSize * sizeof(Entry),
                shape.rows * (kSize + kPartialExtra) * sizeof(float));
   // As many warps as have work, and let all blocks run at once.
   const int64_t fitting = kMaxWarps<kSize> / ceil_div(blocks, multiprocessors());
-  const int64_t steps = ceil_div(p.prompt + p.capacity, Warp::kEntries * shape.splits.value);
+  const int64_t steps = ceil_div(p.prompt + p.capacity, Warp::kEntries * splits);
   const int warps = std::min(std::max<int64_t>(std::min(fitting, round_up(steps, 4)), 2),
-                             (max_dynamic_shared_bytes() - query_bytes) / warp_bytes);
-  const Grid grid{blocks, warps * kWarpSize, query_bytes + warps * warp_bytes};
-  JAXOPS_TRY(run(attend<T, kSize>, grid, stream, p, shape));
-  if (shape.splits.value == 1) return cudaSuccess;
-  const int lanes_log2 = std::min(ceil_log2(shape.splits.value), 4);
+                             (max_dynamic_shared_bytes() - query_bytes - inbox_bytes) / warp_bytes);
+  shape.inbox_offset = query_bytes + warps * warp_bytes;
+  return {blocks, warps * kWarpSize, shape.inbox_offset + inbox_bytes,
+          shape.splits.is_cluster() ? static_cast<int>(splits) : 1};
+}
+
+template <class T, int kSize>
+cudaError_t launch_sized(const Attention& p, const AttentionPlan& plan, AttentionShape shape,
+                         cudaStream_t stream) {
+  // A cluster merges its splits sooner than a second launch does, but has fewer of them.
+  const int64_t tiles = plan.blocks, positions = int64_t{p.prompt} + p.capacity;
+  const bool fits_one_step = positions <= kMaxWarps<kSize> * WarpAttention<T, kSize>::kEntries;
+  const int64_t most =
+      fits_one_step
+          ? 1
+          : std::min({int64_t{8}, multiprocessors() / tiles, ceil_div(positions, kWarpSize)});
+  for (int64_t splits = most; splits > 1 && !plan.repays_merging(splits, shape.splits.count.value);
+       --splits) {
+    AttentionShape clustered = shape;
+    clustered.splits = {Divisor<uint32_t>(splits)};
+    const Grid grid = plan_grid<T, kSize>(p, clustered, tiles);
+    if (clusters_at_once(attend<T, kSize, true>, splits, grid.threads, grid.shared_bytes) >= tiles)
+      return run(attend<T, kSize, true>, grid, stream, p, clustered);
+  }
+  const Grid grid = plan_grid<T, kSize>(p, shape, tiles);
+  JAXOPS_TRY(run(attend<T, kSize, false>, grid, stream, p, shape));
+  if (shape.splits.count.value == 1) return cudaSuccess;
+  const int lanes_log2 = std::min(ceil_log2(shape.splits.count.value), 4);
   const int threads = round_up(p.size / 4 << lanes_log2, kWarpSize);
   return run(merge_splits<T>, {tiles * shape.rows, threads}, stream, p, shape,
              Divisor<uint32_t>(shape.rows), lanes_log2);
@@ -308,7 +338,8 @@ cudaError_t launch(const Attention& p, Workspace workspace, cudaStream_t stream)
       workspace.bytes < plan.workspace_bytes(available)) {
     return cudaErrorInvalidValue;
   }
-  const AttentionShape shape{.splits = Divisor<uint32_t>(plan.splits(available)),
+  const AttentionShape shape{.splits = {Divisor<uint32_t>(plan.splits(available)),
+                                        reinterpret_cast<float*>(workspace.data)},
                              .tiles = Divisor<uint32_t>(plan.tiles),
                              .member_tiles = Divisor<uint32_t>(plan.member_tiles),
                              .heads = Divisor<uint32_t>(p.heads),
@@ -317,14 +348,15 @@ cudaError_t launch(const Attention& p, Workspace workspace, cudaStream_t stream)
                              .tile_beams = static_cast<int>(plan.tile_beams),
                              .beams_log2 = ceil_log2(plan.tile_beams),
                              .rows = static_cast<int>(plan.rows()),
-                             .scale = static_cast<float>(p.scale),
-                             .partials = reinterpret_cast<float*>(workspace.data)};
+                             .scale = static_cast<float>(p.scale)};
   return visit_narrow_float(p.type, [&]<class T>(T) {
-    if (suits_direct_attention(p, plan)) return launch_direct_attention<T>(p, stream);
-    const auto sized = p.size <= 64    ? launch_sized<T, 64>
-                       : p.size <= 128 ? launch_sized<T, 128>
-                                       : launch_sized<T, 256>;
-    return sized(p, shape, plan.blocks, stream);
+    if (const auto launched = try_direct_attention<T>(p, plan, stream)) return *launched;
+    constexpr int kLeast = 8 * Vector<T>::kSize;
+    const auto sized = p.size <= kLeast ? launch_sized<T, kLeast>
+                       : p.size <= 64   ? launch_sized<T, 64>
+                       : p.size <= 128  ? launch_sized<T, 128>
+                                        : launch_sized<T, 256>;
+    return sized(p, plan, shape, stream);
   });
 }
 

@@ -1,17 +1,23 @@
-// Attention over so few keys that its time is all latency and set-up. A block takes one query, and
-// reads all its keys and values at once. A team of lanes takes a few positions, and each lane a few
-// columns of them.
+// Attention over so few keys that its time is all latency and set-up. Part of a warp, a block or a
+// cluster takes one query, and reads all its keys and values at once. A team of lanes takes a few
+// positions, and each lane a few columns of them.
 #pragma once
 
+#include <optional>
+
 #include "cuda/attention_partial.cuh"
-#include "cuda/attention_plan.h"
+#include "cuda/cluster.cuh"
 
 namespace jaxops::cuda {
 
-constexpr int kMaxDirectThreads = 512, kTeamPositions = 4, kLaneColumns = 8;
+constexpr int kMaxDirectThreads = 512, kLaneColumns = 8;
+// So that threads, and the elements that they read, can be counted in 31 bits.
+constexpr int64_t kMaxDirectWork = 1 << 25;
 
 struct DirectShape {
-  Divisor<uint32_t> group, heads, beams, items;
+  Splits splits;
+  Divisor<uint32_t> query_threads, group, heads, beams, items;
+  uint32_t queries;
   int lanes_log2;
   float scale;
 };
@@ -42,18 +48,21 @@ struct LaneColumns {
   }
 };
 
-template <class T>
-__global__ void __launch_bounds__(kMaxDirectThreads, sizeof(T) == 2 ? 2 : 1)
+template <class T, int kTeamPositions>
+__global__ void __launch_bounds__(kMaxDirectThreads, kTeamPositions < 4 ? 2 : 1)
     attend_directly(const __grid_constant__ Attention p,
                     const __grid_constant__ DirectShape shape) {
-  const auto [of_head, member] = shape.group.divide(blockIdx.x);
+  if (shape.splits.is_cluster()) cluster_arrive();
+  const auto [index, place] = shape.query_threads.divide(global_thread<uint32_t>());
+  const bool exists = index < shape.queries;
+  const auto [of_head, member] = shape.group.divide(exists ? index : 0);
   const auto [of_beam, head] = shape.heads.divide(of_head);
   const auto [item, beam] = shape.beams.divide(of_beam);
   const int lanes = 1 << shape.lanes_log2, column = (threadIdx.x & (lanes - 1)) * kLaneColumns,
-            left = p.size - column;
-  const auto position = [&](int i) -> int {
-    return (i * blockDim.x + threadIdx.x) >> shape.lanes_log2;
-  };
+            left = exists ? p.size - column : 0;
+  const uint32_t threads = shape.query_threads.value,
+                 in_warp = smaller<uint32_t>(threads, kWarpSize);
+  const auto position = [&](int i) -> int { return (i * threads + place) >> shape.lanes_log2; };
 
   // These loads do not wait for the cache's length.
   const T* given = static_cast<const T*>(p.given) + p.given_row(item, beam, head, 0) + column;
@@ -74,97 +83,154 @@ __global__ void __launch_bounds__(kMaxDirectThreads, sizeof(T) == 2 ? 2 : 1)
   const AttentionHead at = p.locate(shape.items.divide(item).quotient, item, head);
 
   const int fresh = p.appends && at.valid ? at.length - 1 : p.capacity;
+  const T *fresh_key = given + p.group * p.size, *fresh_value = fresh_key + p.size;
+  const auto in = [&](const void* array, int64_t first) {
+    return advanced(static_cast<const T*>(array), first + column);
+  };
+  const T *prompt_keys = in(p.prompt_keys, at.prompt),
+          *prompt_values = in(p.prompt_values, at.prompt), *cached_keys = in(p.keys, at.cache),
+          *cached_values = in(p.values, at.cache);
   bool seen[kTeamPositions];
 #pragma unroll
   for (int i = 0; i < kTeamPositions; ++i) {
     const int t = position(i) - p.prompt;
     seen[i] = at.valid && (t < 0 ? mask_or_slot[i] : t < at.length);
-    const int64_t row =
-        column + (t < 0 ? at.prompt + position(i) * p.size
-                        : p.cache_row(at, t, smaller<uint32_t>(mask_or_slot[i], p.beams - 1)));
-    const T* key = static_cast<const T*>(t < 0 ? p.prompt_keys : p.keys) + row;
-    const T* value = static_cast<const T*>(t < 0 ? p.prompt_values : p.values) + row;
-    if (t == fresh) key = given + p.group * p.size, value = key + p.size;
-    keys[i].load(key, seen[i] ? left : 0);
-    values[i].load(value, seen[i] ? left : 0);
+    const uint32_t slot = smaller<uint32_t>(mask_or_slot[i], p.beams - 1),
+                   first = (t < 0 ? position(i) : uint32_t(t) * p.beams + slot) * p.size;
+    const T *key = (t < 0 ? prompt_keys : cached_keys) + first,
+            *value = (t < 0 ? prompt_values : cached_values) + first;
+    keys[i].load(t == fresh ? fresh_key : key, seen[i] ? left : 0);
+    values[i].load(t == fresh ? fresh_value : value, seen[i] ? left : 0);
   }
 
+  Vector<float, kTeamPositions> products{};
+#pragma unroll
+  for (int i = 0; i < kTeamPositions; ++i) {
+#pragma unroll
+    for (int e = 0; e < kLaneColumns; ++e) products.element[i] += query[e] * keys[i][e];
+  }
+  add_across_lanes(products, lanes);
   float max = -kInfinity<float>;
 #pragma unroll
   for (int i = 0; i < kTeamPositions; ++i) {
-    float product = 0;
-#pragma unroll
-    for (int e = 0; e < kLaneColumns; ++e) product = fmaf(query[e], keys[i][e], product);
-    product = sum_lanes(product, lanes);
-    scores[i] = seen[i] ? fmaf(product, shape.scale, scores[i]) : -kInfinity<float>;
+    scores[i] = seen[i] ? fmaf(products.element[i], shape.scale, scores[i]) : -kInfinity<float>;
     max = fmaxf(max, scores[i]);
   }
-  max = highest_of_lanes(max);
-  float total = 0;
-  Vector<float, kLaneColumns> sums{};
+  max = highest_of_lanes(max, in_warp);
+  Vector<float, kLaneColumns + 1> sums{};  // and the total weight
 #pragma unroll
   for (int i = 0; i < kTeamPositions; ++i) {
     const float weight = fast_exp(scores[i] - (max == -kInfinity<float> ? 0 : max));
-    total += weight;
 #pragma unroll
     for (int e = 0; e < kLaneColumns; ++e) sums.element[e] += weight * values[i][e];
-    // No block reads the fresh position from the cache.
-    if (seen[i] && position(i) - p.prompt == fresh && member == 0) {
-      const int64_t row = p.cache_row(at, fresh, beam) + column;
-      keys[i].store(static_cast<T*>(p.keys) + row, left);
-      values[i].store(static_cast<T*>(p.values) + row, left);
-    }
+    sums.element[kLaneColumns] += weight;
   }
-#pragma unroll 1
-  for (int distance = lanes; distance < kWarpSize; distance *= 2) {
-    total += __shfl_xor_sync(kAllLanes, total, distance);
+  add_across_lanes(sums, in_warp, lanes);
+  // The first team of a query or a warp has its sums.
+  const auto each_partial = [&](auto visit) {
 #pragma unroll
-    for (float& sum : sums.element) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  }
+    for (int e = 0; e < kLaneColumns; e += 4) {
+      const float* sum = sums.element + e;
+      const float total = at.valid ? sums.element[kLaneColumns] : NAN;
+      if (place % kWarpSize < lanes && e < left)
+        visit(Partial{{sum[0], sum[1], sum[2], sum[3]}, max, total}, column + e);
+    }
+  };
 
-  const int size = lanes * kLaneColumns, stride = size + kPartialExtra;
+  const int size = lanes * kLaneColumns, stride = size + kPartialExtra,
+            warps = blockDim.x / kWarpSize;
   float* partials = reinterpret_cast<float*>(dynamic_shared_memory());
-  float* own = partials + threadIdx.x / kWarpSize * stride;
-  if (lane_id() < lanes) store_aligned(own + column, sums);
-  if (lane_id() == 0) own[size] = max, own[size + 1] = total;
-  __syncthreads();
-#pragma unroll 1
-  for (int first = 4 * threadIdx.x; first < p.size; first += 4 * blockDim.x) {
-    Partial all = Partial::merged(partials, size, first, blockDim.x / kWarpSize, stride);
-    if (!at.valid) all.total = NAN;
-    all.finish(static_cast<T*>(p.out) + p.out_row(item, beam, head, member) + first);
+  if (threads > kWarpSize) {
+    float* own = partials + threadIdx.x / kWarpSize * stride;
+    each_partial([&](Partial partial, int first) { partial.store(own, size, first); });
+    __syncthreads();
   }
+  // No thread reads the fresh position from the cache. The last team has least to merge.
+  if (fresh < p.capacity && member == 0 && place >= threads - lanes) {
+    const int64_t first = p.cache_row(at, fresh, beam) + column;
+    LaneColumns<T> key, value;
+    key.load(fresh_key, left), value.load(fresh_value, left);
+    key.store(static_cast<T*>(p.keys) + first, left);
+    value.store(static_cast<T*>(p.values) + first, left);
+  }
+
+  T* out = static_cast<T*>(p.out) + int64_t{index} * p.size;
+  if (threads <= kWarpSize)
+    return each_partial([&](Partial partial, int first) { partial.finish(out + first); });
+  WarpPartials{partials, warps, 1, floor_log2(size), at.valid}.merge<true>(
+      shape.splits, shape.splits.count.divide(blockIdx.x).remainder, p.size,
+      partials + warps * stride,
+      [&](int, int first) { return first < p.size ? out + first : nullptr; });
 }
 
-inline int direct_lanes_log2(const Attention& p) {
-  return ceil_log2(ceil_div(p.size, kLaneColumns));
-}
+// How the threads of one query are arranged.
+struct DirectPlan {
+  int64_t queries, positions;
+  int lanes_log2, team_positions;
 
-inline int64_t direct_threads(const Attention& p) {
-  const int64_t teams =
-      std::max<int64_t>(ceil_div(int64_t{p.prompt} + p.capacity, kTeamPositions), 1);
-  return round_up(teams << direct_lanes_log2(p), kWarpSize);
-}
+  explicit DirectPlan(const Attention& p)
+      : queries(p.calls * p.items * p.beams * p.heads * p.group),
+        positions(std::max<int64_t>(int64_t{p.prompt} + p.capacity, 1)),
+        lanes_log2(ceil_log2(ceil_div(p.size, kLaneColumns))) {
+    // Fewer positions for each team finish sooner, while the GPU has room for the threads and they
+    // bring no more to merge.
+    const auto suits = [&](int each, int64_t most_threads) {
+      return positions <= each || (threads_with(each) <= most_threads &&
+                                   queries * threads_with(each) <= each * few_elements() / 8);
+    };
+    const int most_blocks = threads_with(4) <= kMaxDirectThreads ? 1 : kMaxCluster;
+    team_positions = suits(1, 4 * kWarpSize)                     ? 1
+                     : suits(2, most_blocks * kMaxDirectThreads) ? 2
+                                                                 : 4;
+  }
 
-inline int64_t direct_blocks(const Attention& p) {
-  return p.calls * p.items * p.beams * p.heads * p.group;
-}
+  int64_t threads_with(int each) const { return ceil_div(positions, each) << lanes_log2; }
+  int64_t threads() const { return threads_with(team_positions); }
 
-// The set-up of one of the other kernel's blocks costs as much as about 128 threads of this one.
-inline bool suits_direct_attention(const Attention& p, const AttentionPlan& plan) {
-  return !acts_as_sm86 && direct_threads(p) <= kMaxDirectThreads &&
-         direct_blocks(p) * direct_threads(p) <= few_elements() / 4 + 128 * plan.blocks;
-}
+  // Smaller blocks spread a cluster's loads over more multiprocessors.
+  int64_t splits() const {
+    if (threads() <= kMaxDirectThreads) return 1;
+    return std::max(ceil_div(threads(), kMaxDirectThreads),
+                    std::min<int64_t>(ceil_div(2 * threads(), kMaxDirectThreads), kMaxCluster));
+  }
 
+  // A thread's set-up costs as much as two positions, and that of a block of the other kernel as
+  // much as 128 threads with four.
+  bool is_faster_than(const AttentionPlan& tiled) const {
+    return queries * threads() * (team_positions + 2) / 6 <=
+           few_elements() / 5 + 128 * tiled.blocks;
+  }
+};
+
+// Returns nothing if the other kernel should run.
 template <class T>
-cudaError_t launch_direct_attention(const Attention& p, cudaStream_t stream) {
-  const DirectShape shape{Divisor<uint32_t>(p.group), Divisor<uint32_t>(p.heads),
-                          Divisor<uint32_t>(p.beams), Divisor<uint32_t>(p.items),
-                          direct_lanes_log2(p),       static_cast<float>(p.scale)};
-  const int threads = direct_threads(p);
-  const int64_t warp_bytes = ((kLaneColumns << shape.lanes_log2) + kPartialExtra) * sizeof(float);
-  return run(attend_directly<T>, {direct_blocks(p), threads, threads / kWarpSize * warp_bytes},
-             stream, p, shape);
+std::optional<cudaError_t> try_direct_attention(const Attention& p, const AttentionPlan& tiled,
+                                                cudaStream_t stream) {
+  const DirectPlan plan(p);
+  const int64_t queries = plan.queries, splits = plan.splits();
+  if (acts_as_sm86 || queries * plan.threads() > kMaxDirectWork || !plan.is_faster_than(tiled))
+    return {};
+  const bool in_warp = plan.threads() <= kWarpSize;
+  const int threads = in_warp ? 128 : round_up(ceil_div(plan.threads(), splits), kWarpSize);
+  const int64_t query_threads = in_warp ? ceil_pow2(plan.threads()) : splits * threads;
+  const DirectShape shape{.splits = {Divisor<uint32_t>(splits)},
+                          .query_threads = Divisor<uint32_t>(query_threads),
+                          .group = Divisor<uint32_t>(p.group),
+                          .heads = Divisor<uint32_t>(p.heads),
+                          .beams = Divisor<uint32_t>(p.beams),
+                          .items = Divisor<uint32_t>(p.items),
+                          .queries = static_cast<uint32_t>(queries),
+                          .lanes_log2 = plan.lanes_log2,
+                          .scale = static_cast<float>(p.scale)};
+  const auto kernel = plan.team_positions == 1   ? attend_directly<T, 1>
+                      : plan.team_positions == 2 ? attend_directly<T, 2>
+                                                 : attend_directly<T, 4>;
+  const int64_t warp_bytes = ((kLaneColumns << plan.lanes_log2) + kPartialExtra) * sizeof(float);
+  const Grid grid{ceil_div(queries * query_threads, threads), threads,
+                  threads / kWarpSize * warp_bytes + shape.splits.inbox_bytes(1, p.size),
+                  static_cast<int>(splits)};
+  if (splits > 1 && !clusters_at_once(kernel, splits, threads, grid.shared_bytes)) return {};
+  return run(kernel, grid, stream, p, shape);
 }
 
 }  // namespace jaxops::cuda

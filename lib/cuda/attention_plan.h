@@ -36,12 +36,17 @@ struct AttentionPlan {
 
   int64_t rows() const { return tile_members * tile_beams; }
 
-  // Splits fill an idle GPU, but merging them takes as long as a block reading about 96 KB.
+  // A launch that merges splits takes as long as a block reading about 96 KB.
+  bool repays_merging(int64_t splits_without, int64_t splits_with) const {
+    return context_bytes / splits_without - context_bytes / splits_with >= 96 * 1024;
+  }
+
+  // Splits fill an idle GPU.
   int64_t splits(int64_t multiprocessors) const {
     if (blocks == 0) return 1;
     const int64_t parts =
         std::clamp<int64_t>(std::min(multiprocessors / blocks, context_bytes / (32 * 1024)), 1, 32);
-    return context_bytes - context_bytes / parts >= 96 * 1024 ? parts : 1;
+    return repays_merging(1, parts) ? parts : 1;
   }
 
   int64_t workspace_bytes(int64_t multiprocessors = kMaxFilledMultiprocessors) const {
