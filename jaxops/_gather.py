@@ -20,7 +20,7 @@ def gather(x: ArrayLike, indices: ArrayLike, axis: int | None = 0) -> jax.Array:
 
     Negative indices wrap. Those out of range give NaN for floats, the lowest value for signed
     integers, the highest for unsigned ones, and True for booleans. `axis=None` flattens `x` first.
-    The gradient adds up repeated indices in a fixed order.
+    The gradient adds up repeated indices, with the same bits on every run.
     """
     axis = axis if axis is None else _checks.static_int("axis", axis)
     return _gather(_checks.array("x", x), _checks.array("indices", indices), axis)

@@ -98,6 +98,8 @@ def test_scalars_flattening_keys_and_packed_dtypes():
             ((40, 2000), 50, 0),
             ((256,), 300, 0),
             ((700,), 70000, 0),
+            ((90, 9), 70000, 0),
+            ((2, 5000, 3), 3000, 1),
             ((5, 2), 0, 0),
             ((0, 2), 3, 0),
         ],
@@ -110,13 +112,14 @@ def test_gradient_adds_repeated_indices(rng, x64, dtype, shape, picks, axis):
     cotangent = (rng.integers(0, 9, picked) * (1 + 2j if dtype == np.complex64 else 1)).astype(
         dtype
     )
-    want = oracles.scatter_add(cotangent, indices, axis, shape[axis]).astype(dtype)
+    with np.errstate(over="ignore"):  # The largest sums are infinite in float16.
+        want = oracles.scatter_add(cotangent, indices, axis, shape[axis]).astype(dtype)
     run = Native(lambda x, i, c: pull_back(x, i, c, axis))
     for got in run(np.zeros(shape, dtype), indices, cotangent):
         assert_same_bits(got, want)
 
 
-@pytest.mark.parametrize("picks", [20, 500, 70000])
+@pytest.mark.parametrize("picks", [20, 500, 2000, 70000])
 def test_gradient_under_vmap(rng, picks):
     indices = np.minimum(indices_around(rng, 300, (3, picks)), [[400], [5], [-301]])
     cotangent = rng.integers(0, 9, (3, picks, 2)).astype(np.float32)
@@ -126,8 +129,35 @@ def test_gradient_under_vmap(rng, picks):
         np.testing.assert_array_equal(got, np.stack(want))
 
 
-def test_gradient_has_the_same_bits_on_every_run(rng):
-    args = np.zeros((5, 8), np.float32), rng.integers(0, 5, 9000), rng.random((9000, 8), np.float32)
+@pytest.mark.parametrize("width", [1, 3, 16])
+def test_gradient_is_accurate_in_rows_of_any_size(rng, width):
+    indices = np.minimum(rng.integers(0, 1100, 9000), 999)
+    sizes = np.geomspace(1e-30, 1e33, 1000)[indices] * 10 ** rng.uniform(-6, 0, 9000)
+    cotangent = (sizes[:, None] * rng.standard_normal((9000, width))).astype(np.float32)
+    want, scale = (oracles.scatter_add(c, indices, 0, 1000) for c in (cotangent, abs(cotangent)))
+    run = Native(lambda i, c: pull_back(jnp.zeros((1000, width)), i, c, 0))
+    for got in run(indices, cotangent):
+        assert (abs(got - want) <= 1e-6 * scale + np.finfo(np.float32).tiny).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("width", [1, 16])
+def test_gradient_keeps_non_finite_terms_to_their_rows(dtype, width):
+    inf, nan, huge = np.inf, np.nan, 2.0**127
+    firsts = [[inf, 1], [-inf, -inf], [inf, -inf], [nan, 1], [inf, nan], [huge, huge], [huge, 0]]
+    terms = np.pad(firsts, [(0, 1), (0, 78)], constant_values=0.25)
+    cotangent = terms.reshape(-1, 1).repeat(width, 1).astype(dtype)
+    run = Native(lambda i, c: pull_back(jnp.zeros((8, width), dtype), i, c, 0))
+    for got in run(np.arange(8).repeat(80), cotangent):
+        np.testing.assert_array_equal(
+            np.float32(got[:, -1]), [inf, -inf, nan, nan, nan, inf, huge, 20]
+        )
+
+
+@pytest.mark.parametrize("width", [1, 16])
+def test_gradient_has_the_same_bits_on_every_run(rng, width):
+    x, cotangent = np.zeros((5, width), np.float32), rng.random((9000, width), np.float32)
+    args = x, rng.integers(0, 5, 9000), cotangent
     runs = [np.asarray(pull_back(*args, 0)).tobytes() for _ in range(5)]
     assert len(set(runs)) == 1
 

@@ -203,14 +203,20 @@ inline int64_t beam_advance_workspace(int64_t beams) {
   return bytes <= 32 * 1024 ? 0 : round_up(bytes, kVectorBytes);
 }
 
-// Atomic adds would give different bits on each run, so the picks are sorted by row and each row
-// is summed in order. Long runs of one row are first summed in chunks.
+// Atomic adds of floats would give different bits on each run, so the picks are sorted by row and
+// each row is summed in order. Long runs of one row are first summed in chunks. Narrow rows skip
+// the sort, and are summed in fixed point.
 struct ScatterPlan {
+  // The most picks, and elements of the result, for fixed point. More sums would leave the cache.
+  static constexpr int64_t kMaxFixedPoint = 3 << 20;
+  static constexpr int kCellBytes = 12;
+
   bool sorts;     // or else each row scans all the picks
   int key_bytes;  // of a row number, with n itself for a pick out of range
   int64_t chunk, chunks;
   // For one item.
   int64_t keys_bytes = 0, order_bytes = 0, starts_bytes = 0, partials_bytes = 0, sort_bytes = 0;
+  int64_t cells_bytes = 0;  // if fixed point suits
 
   ScatterPlan(int64_t outer, int64_t n, int64_t m, int64_t row_size, int element_bytes)
       : sorts(m > kWarpSize),
@@ -226,11 +232,20 @@ struct ScatterPlan {
     starts_bytes = round_up((n + 1) * sizeof(int32_t), kVectorBytes);
     partials_bytes = round_up(outer * chunks * row_size * std::max(element_bytes, 4), 32);
     sort_bytes = top_k_workspace(m, m, key_bytes);
+    // Atomics queue where rows are picked very often, and clearing cells costs where they are not.
+    const int64_t cells = outer * n * row_size;
+    if (element_bytes < 8 && outer * row_size <= 8 && m > 512 &&
+        m <= std::max<int64_t>(128 * n, 1 << 16) && n <= 64 * m &&
+        std::max(cells, m) <= kMaxFixedPoint)
+      cells_bytes = kCellBytes * round_up(cells, 4);
   }
 
-  int64_t item_bytes() const {
+  // The least that a call needs.
+  int64_t sorting_bytes() const {
     return 2 * keys_bytes + order_bytes + starts_bytes + partials_bytes + sort_bytes;
   }
+
+  int64_t item_bytes() const { return std::max(sorting_bytes(), cells_bytes); }
 };
 
 }  // namespace jaxops::cuda

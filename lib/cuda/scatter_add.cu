@@ -1,5 +1,6 @@
 // The transpose of gather, with the same bits on every run (see ScatterPlan).
 #include "cuda/launch.h"
+#include "cuda/scatter_fixed_point.cuh"
 #include "cuda/sort_picks.cuh"
 #include "cuda/vector.cuh"
 
@@ -13,16 +14,6 @@ struct Share {
   uint32_t lane, lanes;
 
   __device__ explicit Share(int log2) : lane(threadIdx.x & ((1u << log2) - 1)), lanes(1u << log2) {}
-
-  // The whole warp calls it.
-  template <class Sum>
-  __device__ void add_up(Sum& sum) const {
-#pragma unroll 1
-    for (uint32_t distance = 1; distance < lanes; distance *= 2) {
-#pragma unroll
-      for (auto& each : sum.element) each += __shfl_xor_sync(kAllLanes, each, distance);
-    }
-  }
 };
 
 // A thread sums N neighbouring columns.
@@ -68,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_one_row = i < size && end <= in_range && named(begin) == named(end - 1);
   Vector<Real<T>, N> sum{};
   if (is_one_row) sums.add_sorted(sum, item, table, column, begin, end, share);
-  share.add_up(sum);
+  add_across_lanes(sum, share.lanes);
   if (is_one_row && share.lane == 0) sums.partials[i] = sum;
 }
 
@@ -96,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
       begin = last * sums.chunk;
     }
     sums.add_sorted(sum, item, table, column, begin, end, share);
-    share.add_up(sum);
+    add_across_lanes(sum, share.lanes);
   } else {
     uint32_t matches = 0;
 #pragma unroll 4
@@ -111,8 +102,8 @@ __global__ void __launch_bounds__(kThreads)
 
 // Lanes share each sum where the sums are too few to fill the GPU.
 int sharing_log2(int64_t sums, int64_t terms) {
-  return ceil_log2(floor_pow2(
-      std::min<int64_t>({few_elements() / 2 / std::max<int64_t>(sums, 1), terms / 4, kWarpSize})));
+  return floor_pow2_log2(
+      std::min<int64_t>({few_elements() / 2 / std::max<int64_t>(sums, 1), terms / 4, kWarpSize}));
 }
 
 template <class T, int N>
@@ -120,6 +111,12 @@ cudaError_t sum_picks(const ScatterAdd& p, const ScatterPlan& plan, SortedPicks 
                       void* partials, cudaStream_t stream) {
   const RowPicks& picks = p.picks;
   const int64_t packs = p.row_size / N, columns = picks.items * picks.outer * packs;
+  const int64_t row_sums = columns * picks.n;
+  const int row_lanes_log2 = plan.sorts ? sharing_log2(row_sums, picks.m) : 0;
+  // Chunks are not worth a launch if a row's lanes would soon add up all the picks.
+  const int64_t chunks = picks.m <= 32 << row_lanes_log2 ? 0 : plan.chunks,
+                chunk_sums = columns * chunks;
+  const int chunk_lanes_log2 = sharing_log2(chunk_sums, plan.chunk);
   return visit_index(columns * std::max(picks.n, picks.m), [&]<class Index>(Index) {
     const RowSums<T, N, Index> sums{picks,
                                     static_cast<const Vector<T, N>*>(p.updates),
@@ -127,15 +124,12 @@ cudaError_t sum_picks(const ScatterAdd& p, const ScatterPlan& plan, SortedPicks 
                                     sorted.starts,
                                     static_cast<Vector<Real<T>, N>*>(partials),
                                     static_cast<uint32_t>(plan.chunk),
-                                    static_cast<uint32_t>(plan.chunks),
+                                    static_cast<uint32_t>(chunks),
                                     Divisor<Index>(packs),
                                     Divisor<Index>(picks.outer)};
-    const int64_t chunk_sums = columns * plan.chunks, row_sums = columns * picks.n;
-    const int chunk_lanes_log2 = sharing_log2(chunk_sums, plan.chunk),
-              row_lanes_log2 = plan.sorts ? sharing_log2(row_sums, picks.m) : 0;
     JAXOPS_TRY(run(sum_chunks<T, N, Index>,
                    Grid::covering(chunk_sums << chunk_lanes_log2, kThreads), stream, sums,
-                   Divisor<Index>(plan.chunks), chunk_sums, chunk_lanes_log2));
+                   Divisor<Index>(chunks), chunk_sums, chunk_lanes_log2));
     return run(sum_rows<T, N, Index>, Grid::covering(row_sums << row_lanes_log2, kThreads), stream,
                sums, Divisor<Index>(picks.n), row_sums, row_lanes_log2,
                static_cast<Vector<T, N>*>(p.table));
@@ -148,10 +142,11 @@ cudaError_t launch(const ScatterAdd& p, Workspace workspace, cudaStream_t stream
   const RowPicks& picks = p.picks;
   if (picks.items * picks.outer * picks.n * p.row_size == 0) return cudaSuccess;
   const ScatterPlan plan(picks.outer, picks.n, picks.m, p.row_size, byte_width(p.type));
-  if (picks.m > INT32_MAX || workspace.bytes < picks.items * plan.item_bytes()) {
+  if (picks.m > INT32_MAX || workspace.bytes < picks.items * plan.sorting_bytes()) {
     return cudaErrorInvalidValue;
   }
   Carver carver{workspace.data};
+  if (suits_fixed_point(p, plan, workspace)) return scatter_in_fixed_point(p, carver, stream);
   void* partials = carver.take<char>(picks.items * plan.partials_bytes);
   SortedPicks sorted{};
   if (plan.sorts) {
