@@ -88,7 +88,9 @@ def _gather(draw: Draw) -> Case:
 
 def _expand(draw: Draw) -> Case:
     factors = draw.shape(2 * draw.one_of([1, 2, 3]))
-    return movement.expand(factors[::2], factors[1::2], draw.one_of(FLOATS))
+    # With no repeats, stock JAX runs no kernel to time.
+    times = factors[1::2] if math.prod(factors[1::2]) > 1 else (2,)
+    return movement.expand(factors[::2], times, draw.one_of(FLOATS))
 
 
 def _sequence_expand(draw: Draw) -> Case:

@@ -5,7 +5,7 @@
 
 namespace jaxops::cuda {
 
-constexpr int kSumThreads = 256;  // or twice that, where a block would otherwise have few teams
+constexpr int kSumThreads = 256;  // or half or twice that, by how many teams a block has
 
 // How many threads share each output, and how many outputs a block has.
 struct SumSplit {
@@ -27,7 +27,7 @@ inline SumSplit split_sums(int64_t outputs, int64_t loads, int64_t load_bytes,
   const int64_t least_columns =
       std::min(ceil_pow2(ceil_div(team_bytes, load_bytes << lanes_log2)), outputs);
   const int64_t threads = std::clamp<int64_t>(
-      floor_pow2(wanted_teams * least_columns << lanes_log2), kSumThreads, 2 * kSumThreads);
+      floor_pow2(wanted_teams * least_columns << lanes_log2), kSumThreads / 2, 2 * kSumThreads);
   const int64_t slots = threads >> lanes_log2;
   const int64_t columns = std::clamp(slots / floor_pow2(wanted_teams), least_columns, outputs);
   const int64_t teams = std::min(wanted_teams, slots / columns);
