@@ -109,7 +109,16 @@ def test_bias(rng, dtype, shape):
 
 @pytest.mark.parametrize(
     "shape",
-    [(3, 700, 2), (40, 3, 7), (900, 1, 3), (2, 5, 511), (3, 20001, 3), (3, 50001, 1), (9000, 9, 2)],
+    [
+        (3, 700, 2),
+        (40, 3, 7),
+        (900, 1, 3),
+        (2, 5, 511),
+        (3, 20001, 3),
+        (3, 50001, 1),
+        (9000, 9, 2),
+        (9000, 3, 7),
+    ],
 )
 def test_a_bias_for_each_mapped_call(rng, shape):
     x, bias = (rng.standard_normal(s, np.float32) for s in (shape, shape[::2]))

@@ -5,7 +5,7 @@
 namespace jaxops::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 constexpr int kVectors = 2;
 
 template <class T>
@@ -16,12 +16,22 @@ __device__ __noinline__ const T* bias_of_row(const Gelu& p, int64_t row) {
 template <class T>
 __device__ __forceinline__ Vector<T> bias_of_vector(const Gelu& p, const AnyDivisor& n,
                                                     int64_t first) {
+  constexpr int N = Vector<T>::kSize;
   auto [row, column] = n.divide(first);
   const T* bias = p.bias.row<T>(row);
-  if (n.value % Vector<T>::kSize == 0) return load_aligned(bias + column);
-  if (column + 2 * Vector<T>::kSize <= n.value) return load_unaligned(bias + column);
-  const bool shares_bias = p.bias.is_same_for_rows(row, Vector<T>::kSize);
+  if (n.value % N == 0) return load_aligned(bias + column);
+  // Where most warps meet a row's end, they are faster if all their lanes act as if they did.
+  if (n.value >= 2 * kWarpSize * N && column + 2 * N <= n.value)
+    return load_unaligned(bias + column);
   Vector<T> vector;
+  if (n.value >= N) {
+    const int left = smaller<int64_t>(n.value - column, N);
+    const T* next = p.bias.row<T>(row + (left < N)) - left;
+#pragma unroll
+    for (int e = 0; e < N; ++e) vector.element[e] = (e < left ? bias + column : next)[e];
+    return vector;
+  }
+  const bool shares_bias = p.bias.is_same_for_rows(row, N);
 #pragma unroll
   for (T& each : vector.element) {
     if (column == n.value) {
@@ -58,18 +68,20 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   const int64_t first = int64_t{blockIdx.x} * (kVectors * kStep) + threadIdx.x * kSize;
-  Vector<T> x[kVectors], tangent[kVectors];
+  Vector<T> x[kVectors], tangent[kVectors], bias[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     x[v] = load_aligned(xs + first + v * kStep);
     tangent[v] = kSlope ? load_aligned(tangents + first + v * kStep) : x[v];
   }
 #pragma unroll
+  for (int v = 0; kBias && v < kVectors; ++v) bias[v] = bias_of_vector<T>(p, n, first + v * kStep);
+#pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     Vector<Real<T>, kSize> values;
 #pragma unroll
     for (int e = 0; e < kSize; ++e) values.element[e] = widen(x[v].element[e]);
-    if (kBias) add_to(values, bias_of_vector<T>(p, n, first + v * kStep));
+    if (kBias) add_to(values, bias[v]);
 #pragma unroll
     for (int e = 0; e < kSize; ++e)
       values.element[e] = apply(values.element[e], tangent[v].element[e]);
@@ -91,7 +103,9 @@ cudaError_t launch(const Gelu& p, Workspace, cudaStream_t stream) {
             ? (p.tangent ? choose_kernel<T, true, true>(p) : choose_kernel<T, true, false>(p))
             : (p.tangent ? choose_kernel<T, false, true>(p) : choose_kernel<T, false, false>(p));
     const int64_t size = p.rows * p.n, block_size = kVectors * kThreads * Vector<T>::kSize;
-    const int64_t vector_blocks = size <= few_elements() / 2 ? 0 : size / block_size;
+    // Vectors are slow to start where each spans several rows of a bias.
+    const int64_t few = few_elements() * (p.bias.data && p.n < Vector<T>::kSize ? 3 : 1) / 2;
+    const int64_t vector_blocks = size <= few ? 0 : size / block_size;
     const int64_t blocks = vector_blocks + ceil_div(size - vector_blocks * block_size, kThreads);
     return run(kernel, {blocks, kThreads}, stream, p, AnyDivisor(p.n), vector_blocks);
   });
