@@ -122,6 +122,8 @@ def expand_to_beams(leaves: Leaves, axes: BatchAxes, beams: int) -> list[Any]:
     def repeat(leaf: Any, axis: int) -> Any:
         if _is_cache(leaf):
             return leaf.with_beams(beams)
+        if beams == 1:
+            return leaf
         times = (beams,) + (1,) * (leaf.ndim - axis - 1)
         return _merge_beams(expand(jnp.expand_dims(leaf, axis + 1), times), axis)
 

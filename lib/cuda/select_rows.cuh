@@ -60,9 +60,9 @@ __device__ __forceinline__ ExpSum<Real<T>> sum_row(const BeamRanking<T>& ranking
 
 template <class T>
 __device__ __forceinline__ void score_rows(const BeamRanking<T>& ranking, const Normalizers& sums,
-                                           int64_t first_row,
+                                           int64_t first_row, uint32_t rows,
                                            typename BeamRanking<T>::RowState* states) {
-  const uint32_t rows = ranking.problem.beams, lane = threadIdx.x & ((1u << sums.lanes_log2) - 1);
+  const uint32_t lane = threadIdx.x & ((1u << sums.lanes_log2) - 1);
 #pragma unroll 1
   for (uint32_t first = (threadIdx.x - lane_id()) >> sums.lanes_log2; first < rows;
        first += blockDim.x >> sums.lanes_log2) {

@@ -61,7 +61,7 @@ class Walk {
     if constexpr (Ranking::kScoresRows) {
       // These loads are in flight while the rows are scored.
       if (is_one_batch()) fetch(0, threadIdx.x, blockDim.x, 0);
-      score_rows(ranking_, shape_.sums, first_row_, states_);
+      score_rows(ranking_, shape_.sums, first_row_, shape_.rows, states_);
       __syncthreads();
     }
     const uint32_t k = shape_.k, capacity = shape_.capacity;
