@@ -43,7 +43,13 @@ void run(const BeamDecode& p, const Threads& threads) {
   if (p.bytes() == 0) return;
   if (p.is_copy()) return void(memcpy(p.out.data, p.ids.data, p.bytes()));
   const int64_t together = std::min(ceil_div(kPaths, p.beams), p.batch);
-  threads.for_ranges(p.outer * p.batch, 1.0 * p.time * p.beams, [&](int64_t begin, int64_t end) {
+  // One run of items for each thread, because neighbouring runs share a cache line at every step.
+  const int64_t items = p.outer * p.batch;
+  const double cost = 1.0 * items * p.time * p.beams;
+  const int64_t runs = std::min(threads.worth(cost), items);
+  threads.for_ranges(runs, cost / runs, [&](int64_t first_run, int64_t end_run) {
+    int64_t begin = first_run * items / runs;
+    const int64_t end = end_run * items / runs;
     std::vector<Path> paths(together * p.beams);
     while (begin < end) {
       const int64_t first = begin % p.batch,
