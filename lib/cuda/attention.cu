@@ -1,54 +1,18 @@
 // A block lists the distinct keys that its beams can see, and its warps share out that list. So an
 // ancestor is read once however many beams descend from it, and a dead branch is never read.
 #include "cuda/attention_direct.cuh"
-#include "cuda/attention_partial.cuh"
-#include "cuda/attention_tile.cuh"
+#include "cuda/attention_list.cuh"
 #include "cuda/cluster.cuh"
 #include "cuda/launch.h"
 
 namespace jaxops::cuda {
 namespace {
 
-// Candidates that a thread examines for each list.
-constexpr int kCandidates = 2;
-
 // As many as one multiprocessor has registers for.
 template <int kSize>
 constexpr int kMaxWarps = kSize <= 64    ? 16
                           : kSize <= 128 ? 12
                                          : 8;
-
-struct AttentionShape {
-  Splits splits;
-  Divisor<uint32_t> tiles, member_tiles, heads, items, tile_members;
-  int tile_beams, beams_log2, rows;
-  float scale;
-  uint32_t inbox_offset;  // in shared memory
-};
-
-struct QueryTile {
-  uint32_t call, item, head, first_beam, first_member;
-
-  __device__ QueryTile(const AttentionShape& shape, uint32_t index) {
-    const auto [of_head, tile] = shape.tiles.divide(index);
-    const auto [beam_tile, member_tile] = shape.member_tiles.divide(tile);
-    const auto [of_item, in_item] = shape.heads.divide(of_head);
-    call = shape.items.divide(of_item).quotient, item = of_item, head = in_item;
-    first_beam = beam_tile * shape.tile_beams;
-    first_member = member_tile * shape.tile_members.value;
-  }
-
-  struct Row {
-    uint32_t beam, member;
-    bool exists;
-  };
-
-  __device__ Row row(const Attention& p, const AttentionShape& shape, uint32_t index) const {
-    const auto [beam, member] = shape.tile_members.divide(index);
-    return {first_beam + beam, first_member + member,
-            index < shape.rows && first_beam + beam < p.beams && first_member + member < p.group};
-  }
-};
 
 // Where four columns of one of the tile's rows go, or null if it has no such row or columns.
 template <class T>
@@ -58,100 +22,6 @@ __device__ __forceinline__ T* place_in_result(const Attention& p, const Attentio
   if (!row.exists || column >= p.size) return nullptr;
   return static_cast<T*>(p.out) + p.out_row(tile.item, row.beam, tile.head, row.member) + column;
 }
-
-// Candidates are the prompt's positions, padded to whole warps, and then each generated position
-// for each of the tile's beams. Splits take turns at them, a warp's worth at a time.
-template <class T>
-class EntryLister {
- public:
-  __device__ EntryLister(const Attention& p, const AttentionShape& shape, const QueryTile& tile,
-                         uint32_t split)
-      : p_(p),
-        shape_(shape),
-        tile_(tile),
-        split_(split),
-        prompt_end_(round_up(p.prompt, kWarpSize)),
-        beam_(lane_id() & ((1 << shape.beams_log2) - 1)),
-        has_beam_(beam_ < shape.tile_beams && tile.first_beam + beam_ < p.beams),
-        mask_(reinterpret_cast<const uint8_t*>(p.prompt_mask) + int64_t{tile.item} * p.prompt),
-        slots_(p.slots(tile.item, tile.first_beam + beam_)) {}
-
-  __device__ bool has_round(int round, const AttentionHead& at) const {
-    const uint32_t first = round * kCandidates * blockDim.x * shape_.splits.count.value;
-    return at.valid && first + split_ * kWarpSize < prompt_end_ + (at.length << shape_.beams_log2);
-  }
-
-  // Starts the loads that `list` needs. They do not wait for the cache's length.
-  __device__ __forceinline__ void fetch(int round) {
-#pragma unroll
-    for (int c = 0; c < kCandidates; ++c) {
-      const uint32_t index = candidate(round, c), t = (index - prompt_end_) >> shape_.beams_log2;
-      fetched_[c] = 0;
-      if (index < p_.prompt) {
-        fetched_[c] = mask_[index];
-      } else if (index >= prompt_end_ && t < p_.capacity && has_beam_) {
-        fetched_[c] = slots_[t];
-      }
-    }
-  }
-
-  // Returns the number of entries. Its first barrier also ends the reading of the last list.
-  __device__ __forceinline__ int list(int round, const AttentionHead& at, Entry* entries,
-                                      uint32_t* counts) const {
-    const int warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
-    Entry mine[kCandidates];
-    uint32_t listed[kCandidates];
-#pragma unroll
-    for (int c = 0; c < kCandidates; ++c) {
-      mine[c] = entry(candidate(round, c), fetched_[c], at);
-      listed[c] = __ballot_sync(kAllLanes, mine[c].beams != 0);
-      if (lane_id() == 0) counts[c * warps + warp] = __popc(listed[c]);
-    }
-    __syncthreads();
-    uint32_t total = 0;
-#pragma unroll
-    for (int c = 0; c < kCandidates; ++c) {
-      const uint32_t count = lane_id() < warps ? counts[c * warps + lane_id()] : 0;
-      const uint32_t before = total + sum_lanes(lane_id() < warp ? count : 0);
-      if (mine[c].beams) entries[before + count_lower_lanes(listed[c])] = mine[c];
-      total += sum_lanes(count);
-    }
-    __syncthreads();
-    return total;
-  }
-
- private:
-  __device__ uint32_t candidate(int round, int c) const {
-    const uint32_t first = (round * kCandidates + c) * blockDim.x + threadIdx.x - lane_id();
-    return first * shape_.splits.count.value + split_ * kWarpSize + lane_id();
-  }
-
-  // It has no beams if it is masked, or if a lower beam lists it.
-  __device__ __forceinline__ Entry entry(uint32_t index, uint32_t fetched,
-                                         const AttentionHead& at) const {
-    if (index < prompt_end_) return {index, kPrompt, fetched ? ~0u : 0, int32_t(index)};
-    const int32_t t = (index - prompt_end_) >> shape_.beams_log2;
-    if (__all_sync(kAllLanes, t >= at.length)) return {};
-    const bool fresh = p_.appends && t == at.length - 1, exists = has_beam_ && t < at.length;
-    const uint32_t slot =
-        fresh ? tile_.first_beam + beam_ : smaller<uint32_t>(fetched, p_.beams - 1);
-    const uint32_t row = uint32_t(t) * p_.beams + slot;
-    const uint32_t alike = __match_any_sync(kAllLanes, exists ? row : ~0u);
-    return {fresh ? slot * p_.heads * p_.given_rows() : row, fresh ? kFresh : kCache,
-            exists && count_lower_lanes(alike) == 0 ? alike >> (lane_id() - beam_) : 0,
-            p_.prompt + t};
-  }
-
-  const Attention& p_;
-  const AttentionShape& shape_;
-  const QueryTile& tile_;
-  const uint32_t split_, prompt_end_;
-  const int beam_;
-  const bool has_beam_;
-  const uint8_t* mask_;
-  const int32_t* slots_;
-  uint32_t fetched_[kCandidates];
-};
 
 // Memory would otherwise be idle until the block has its first list.
 template <class T>
@@ -182,8 +52,7 @@ __device__ __forceinline__ void append(const Attention& p, const AttentionShape&
   }
 }
 
-// The code for clusters would slow the other launches.
-template <class T, int kSize, bool kClustered>
+template <class T, int kSize>
 __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
     attend(const __grid_constant__ Attention p, const __grid_constant__ AttentionShape shape) {
   using Warp = WarpAttention<T, kSize>;
@@ -197,7 +66,7 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   Entry* entries = reinterpret_cast<Entry*>(staged + warps * Warp::kStagedVectors);
   float* partials = reinterpret_cast<float*>(queries);
 
-  if (kClustered) cluster_arrive();
+  if (shape.splits.is_cluster()) cluster_arrive();
   const auto [tile_index, split] = shape.splits.count.divide(blockIdx.x);
   const QueryTile tile(shape, tile_index);
   const int head_vectors = p.size / Vector<T>::kSize;
@@ -213,6 +82,15 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   EntryLister<T> lister(p, shape, tile, split);
   lister.fetch(0);
   const AttentionHead at = p.locate(tile.call, tile.item, tile.head);
+  LaneRows rows;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const QueryTile::Row row = tile.row(p, shape, lane_id() / 4 + 8 * r);
+    rows.beam_bit[r] = row.exists ? 1u << (row.beam - tile.first_beam) : 0;
+    rows.bias[r] = row.exists && p.bias ? static_cast<const float*>(p.bias) +
+                                              p.bias_row(tile.item, tile.head, row.member)
+                                        : nullptr;
+  }
   if (threadIdx.x < 2) {
     const int is_value = threadIdx.x;
     const auto set = [&](Source source, const void* rows, int64_t first) {
@@ -224,15 +102,6 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
     set(kFresh, p.given, p.given_row(tile.item, 0, tile.head, p.group + is_value));
   }
   prefetch_prompt<T>(p, at, split);
-  LaneRows rows;
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const QueryTile::Row row = tile.row(p, shape, lane_id() / 4 + 8 * r);
-    rows.beam_bit[r] = row.exists ? 1u << (row.beam - tile.first_beam) : 0;
-    rows.bias[r] = row.exists && p.bias ? static_cast<const float*>(p.bias) +
-                                              p.bias_row(tile.item, tile.head, row.member)
-                                        : nullptr;
-  }
   finish_copies();
 
   Warp attention(queries, staged + warp * Warp::kStagedVectors, rows, shape.scale);
@@ -250,11 +119,10 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   __syncthreads();
   if (warp < busy_warps) attention.store(partials + warp * shape.rows * kStride, shape.rows);
   __syncthreads();
-  WarpPartials{partials, busy_warps, shape.rows, floor_log2(kSize), at.valid}
-      .template merge<kClustered>(
-          shape.splits, split, p.size,
-          reinterpret_cast<float*>(dynamic_shared_memory() + shape.inbox_offset),
-          [&](int row, int column) { return place_in_result<T>(p, shape, tile, row, column); });
+  WarpPartials{partials, busy_warps, shape.rows, floor_log2(kSize), at.valid}.merge(
+      shape.splits, split, p.size,
+      reinterpret_cast<float*>(dynamic_shared_memory() + shape.inbox_offset),
+      [&](int row, int column) { return place_in_result<T>(p, shape, tile, row, column); });
 }
 
 // A block for each row of each tile. Neighbouring lanes share out the splits of four columns.
@@ -311,11 +179,11 @@ cudaError_t launch_sized(const Attention& p, const AttentionPlan& plan, Attentio
     AttentionShape clustered = shape;
     clustered.splits = {Divisor<uint32_t>(splits)};
     const Grid grid = plan_grid<T, kSize>(p, clustered, tiles);
-    if (clusters_at_once(attend<T, kSize, true>, splits, grid.threads, grid.shared_bytes) >= tiles)
-      return run(attend<T, kSize, true>, grid, stream, p, clustered);
+    if (clusters_at_once(attend<T, kSize>, splits, grid.threads, grid.shared_bytes) >= tiles)
+      return run(attend<T, kSize>, grid, stream, p, clustered);
   }
   const Grid grid = plan_grid<T, kSize>(p, shape, tiles);
-  JAXOPS_TRY(run(attend<T, kSize, false>, grid, stream, p, shape));
+  JAXOPS_TRY(run(attend<T, kSize>, grid, stream, p, shape));
   if (shape.splits.count.value == 1) return cudaSuccess;
   const int lanes_log2 = std::min(ceil_log2(shape.splits.count.value), 4);
   const int threads = round_up(p.size / 4 << lanes_log2, kWarpSize);

@@ -4,7 +4,7 @@
 namespace jaxops::cuda {
 namespace {
 
-constexpr int kThreads = 256, kMaxCountedCandidates = 64;
+constexpr int kThreads = 256, kMaxCountedCandidates = 32;
 
 // For items too small to be worth a block each. A thread takes a candidate, whose place is the
 // count of those above it.
