@@ -43,10 +43,10 @@ void run(const BeamDecode& p, const Threads& threads) {
   if (p.bytes() == 0) return;
   if (p.is_copy()) return void(memcpy(p.out.data, p.ids.data, p.bytes()));
   const int64_t together = std::min(ceil_div(kPaths, p.beams), p.batch);
-  // One run of items for each thread, because neighbouring runs share a cache line at every step.
+  // Runs of items are few and long, because neighbouring runs share a cache line at every step.
   const int64_t items = p.outer * p.batch;
   const double cost = 1.0 * items * p.time * p.beams;
-  const int64_t runs = std::min(threads.worth(cost), items);
+  const int64_t runs = std::min(threads.worth(cost), ceil_div(items, together));
   threads.for_ranges(runs, cost / runs, [&](int64_t first_run, int64_t end_run) {
     int64_t begin = first_run * items / runs;
     const int64_t end = end_run * items / runs;
