@@ -64,11 +64,23 @@ def test_vectors_that_span_rows(rng, dtype, width):
         assert_same_bits(got, oracles.gather(x, indices, 0, FILLS[dtype]))
 
 
-@pytest.mark.parametrize("row", [(), (3,), (5,), (9,)])
-def test_many_tables_that_share_their_indices(rng, row):
+@pytest.mark.parametrize("index_dtype", [np.int32, np.int64])
+def test_each_way_of_copying_a_row(rng, x64, index_dtype):
+    for width in [2, 3, 5, 7, 9, 15, 17, 31, 33, 48, 49, 63, 64, 65, 1023, 1024]:
+        x = rng.integers(0, 100, (13, width), np.int8)
+        indices = indices_around(rng, 13, 40).astype(index_dtype)
+        for got in Native(jaxops.gather)(x, indices):
+            assert_same_bits(got, oracles.gather(x, indices, 0, FILLS[np.int8]))
+
+
+@pytest.mark.parametrize(
+    ("row", "picks"),
+    [((), 50), ((3,), 50), ((5,), 50), ((9,), 50), ((), 1), ((), 2), ((5,), 3), ((2,), 4)],
+)
+def test_many_tables_that_share_their_indices(rng, row, picks):
     x = rng.standard_normal((3, 700, 9, *row), np.float32)
-    indices = rng.integers(-9, 9, (3, 50), np.int32)
-    indices[1, 7] = 9
+    indices = rng.integers(-9, 9, (3, picks), np.int32)
+    indices[1, picks // 2] = 9
     want = [oracles.gather(*item, 1, np.nan) for item in zip(x, indices, strict=True)]
     for got in Native(jax.vmap(lambda x, i: jaxops.gather(x, i, 1)))(x, indices):
         assert_same_bits(got, np.stack(want))

@@ -21,20 +21,6 @@ void visit_row_bytes(int64_t bytes, Visit visit) {
   visit_constant<1, 2, 4, 8, 12, 16, 32, 64>(bytes, visit);
 }
 
-// A short row of any size takes two moves that overlap, and no call.
-template <class Size>
-JAXOPS_INLINE void copy_row(char* to, const char* from, Size bytes) {
-  const auto ends = [&]<int64_t kMove>() {
-    memcpy(to, from, kMove);
-    memcpy(to + bytes - kMove, from + bytes - kMove, kMove);
-  };
-  if (!std::is_integral_v<Size> || bytes < 4 || bytes > 64) return void(memcpy(to, from, bytes));
-  if (bytes >= 32) return ends.template operator()<32>();
-  if (bytes >= 16) return ends.template operator()<16>();
-  if (bytes >= 8) return ends.template operator()<8>();
-  ends.template operator()<4>();
-}
-
 // Fills `bytes` with a pattern of `period` bytes, starting `phase` bytes into it.
 inline void repeat_pattern(char* out, int64_t bytes, const char* pattern, int64_t period,
                            int64_t phase) {
