@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/rows.h"
 #include "cpu/run.h"
 
 namespace jaxops::cpu {
@@ -14,7 +15,11 @@ struct Path {
   int32_t beam, first_end;
 };
 
-void decode_items(const BeamDecode p, int64_t outer, int64_t begin, int64_t end, Path* paths) {
+template <class Count>
+void decode_items(BeamDecode p, Count beams, int64_t outer, int64_t begin, int64_t end,
+                  Path* paths) {
+  // A constant unrolls the loop over an item's paths.
+  p.beams = beams;
   const auto for_each_path = [&](auto visit) {
     Path* state = paths;
     for (int64_t item = begin; item < end; ++item) {
@@ -41,7 +46,12 @@ void decode_items(const BeamDecode p, int64_t outer, int64_t begin, int64_t end,
 
 void run(const BeamDecode& p, const Threads& threads) {
   if (p.bytes() == 0) return;
-  if (p.is_copy()) return void(memcpy(p.out.data, p.ids.data, p.bytes()));
+  if (p.is_copy()) {
+    return threads.for_ranges(p.bytes(), 0.05, [&](int64_t begin, int64_t end) {
+      memcpy(static_cast<char*>(p.out.data) + begin, static_cast<char*>(p.ids.data) + begin,
+             end - begin);
+    });
+  }
   const int64_t together = std::min(ceil_div(kPaths, p.beams), p.batch);
   // Runs of items are few and long, because neighbouring runs share a cache line at every step.
   const int64_t items = p.outer * p.batch;
@@ -54,7 +64,9 @@ void run(const BeamDecode& p, const Threads& threads) {
     while (begin < end) {
       const int64_t first = begin % p.batch,
                     count = std::min({together, end - begin, p.batch - first});
-      decode_items(p, begin / p.batch, first, first + count, paths.data());
+      visit_constant<1, 2, 4>(p.beams, [&](auto beams) {
+        decode_items(p, beams, begin / p.batch, first, first + count, paths.data());
+      });
       begin += count;
     }
   });
