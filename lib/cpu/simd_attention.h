@@ -23,7 +23,10 @@ template <class Float>
 void score_keys(const Float* query, const Float* const* keys, int64_t count, int64_t size,
                 Float scale, Float* scores) {
   using Floats = Batch<Float>;
-  for (int64_t first = 0; first < count; first += Floats::size) {
+  // A last few keys are not worth a vector of them.
+  constexpr int64_t kFew = Floats::size / 4;
+  int64_t first = 0;
+  for (; first < count - kFew; first += Floats::size) {
     Floats sums[Floats::size];
 #pragma GCC unroll 16
     for (size_t k = 0; k < Floats::size; ++k) sums[k] = Floats(0);
@@ -35,6 +38,13 @@ void score_keys(const Float* query, const Float* const* keys, int64_t count, int
     }
     xsimd::fma(sum_each(sums), Floats(scale), Floats::load_unaligned(scores + first))
         .store_unaligned(scores + first);
+  }
+  for (; first < count; ++first) {
+    Floats sum(0);
+    for (int64_t i = 0; i < size; i += Floats::size)
+      sum = xsimd::fma(Floats::load_unaligned(query + i), Floats::load_unaligned(keys[first] + i),
+                       sum);
+    scores[first] += scale * xsimd::reduce_add(sum);
   }
 }
 
