@@ -1,6 +1,7 @@
 // A task is some beams of one key head. They go through the positions a chunk at a time, so the
 // rows that they share come from memory once.
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "cpu/run.h"
@@ -25,13 +26,13 @@ class HeadAttention {
     item_ = item, head_ = head, first_beam_ = first_beam;
     const AttentionHead at = p_.locate(item / p_.items, item, head);
     const int64_t rows = int64_t{end_beam - first_beam} * p_.group;
-    queries_.assign(rows * padded_size_, 0);
-    sums_.assign(rows * padded_size_, at.valid ? 0 : NAN);
-    totals_.assign(rows, {-kInfinity<Float>, 0});
-    for (int64_t row = 0; row < rows; ++row) {
-      const int64_t query = p_.given_row(item, first_beam + row / p_.group, head, row % p_.group);
-      kernels_.widen_row(typed(p_.given) + query, p_.size, &queries_[row * padded_size_]);
-    }
+    queries_.resize(rows * padded_size_);
+    sums_.assign(rows * padded_size_, 0);
+    totals_.assign(rows, {-kInfinity<Float>, at.valid ? 0 : Float{NAN}});
+    for_each_run(end_beam, [&](int32_t beam, int32_t member, int64_t first, int64_t size) {
+      kernels_.widen_row(typed(p_.given) + p_.given_row(item, beam, head, member), size,
+                         &queries_[first]);
+    });
     if (at.valid) {
       attend_to_prompt(at, end_beam);
       attend_to_generated(at, end_beam);
@@ -39,14 +40,30 @@ class HeadAttention {
     for (int64_t row = 0; row < rows; ++row) {
       Float* sums = &sums_[row * padded_size_];
       const Float total = totals_[row].sum, factor = total == 0 ? 0 : 1 / total;
-      for (int32_t i = 0; i < p_.size; ++i) sums[i] *= factor;
-      const int64_t out = p_.out_row(item, first_beam + row / p_.group, head, row % p_.group);
-      kernels_.narrow_row(sums, p_.size, static_cast<T*>(p_.out) + out);
+      for (int64_t i = 0; i < padded_size_; ++i) sums[i] *= factor;
     }
+    for_each_run(end_beam, [&](int32_t beam, int32_t member, int64_t first, int64_t size) {
+      kernels_.narrow_row(&sums_[first], size,
+                          static_cast<T*>(p_.out) + p_.out_row(item, beam, head, member));
+    });
   }
 
  private:
   static const T* typed(const void* data) { return static_cast<const T*>(data); }
+
+  // Calls `visit(beam, member, first element here, elements)` on queries that lie together both
+  // here and in the operand.
+  template <class Visit>
+  void for_each_run(int32_t end_beam, Visit visit) const {
+    const int32_t members = padded_size_ == p_.size ? p_.group : 1;
+    int64_t first = 0;
+    for (int32_t beam = first_beam_; beam < end_beam; ++beam) {
+      for (int32_t member = 0; member < p_.group; member += members) {
+        visit(beam, member, first, int64_t{members} * p_.size);
+        first += members * padded_size_;
+      }
+    }
+  }
 
   void attend_to_prompt(const AttentionHead& at, int32_t end_beam) {
     const bool* mask = p_.prompt_mask + item_ * p_.prompt;
@@ -101,20 +118,32 @@ class HeadAttention {
 
   void attend(int32_t begin, int32_t end) {
     if (chunk_.count == 0) return;
-    std::fill(chunk_.keys + chunk_.count, std::end(chunk_.keys), chunk_.keys[0]);
-    for (int32_t beam = begin; beam < end; ++beam) {
-      for (int32_t member = 0; member < p_.group; ++member) {
-        Float scores[kAttentionChunk] = {};
-        if (p_.bias) {
-          const Float* bias =
-              static_cast<const Float*>(p_.bias) + p_.bias_row(item_, head_, member);
-          for (int64_t k = 0; k < chunk_.count; ++k) scores[k] = bias[positions_[k]];
-        }
-        const int64_t row = int64_t{beam - first_beam_} * p_.group + member;
-        kernels_.attend_chunk(&queries_[row * padded_size_], chunk_, padded_size_, p_.scale, scores,
-                              totals_[row], &sums_[row * padded_size_]);
-      }
+    const int64_t padded_count = round_up(chunk_.count, kAttentionWidth);
+    std::fill(chunk_.keys + chunk_.count, chunk_.keys + padded_count, chunk_.keys[0]);
+    const int64_t end_row = int64_t{end - first_beam_} * p_.group;
+    for (int64_t row = int64_t{begin - first_beam_} * p_.group; row < end_row;
+         row += kAttentionQueries) {
+      const int64_t count = std::min<int64_t>(kAttentionQueries, end_row - row);
+      alignas(64) Float scores[kAttentionQueries][kAttentionChunk];
+      for (int64_t q = 0; q < count; ++q) start_scores(row + q, scores[q]);
+      kernels_.attend_chunk(
+          {&queries_[row * padded_size_], &totals_[row], &sums_[row * padded_size_], count}, chunk_,
+          padded_size_, p_.scale, scores);
     }
+  }
+
+  void start_scores(int64_t row, Float* scores) const {
+    // A window on this is a zero for each key and then -inf.
+    static constexpr auto kEdge = [] {
+      std::array<Float, 2 * kAttentionChunk> edge{};
+      std::fill(edge.begin() + kAttentionChunk, edge.end(), -kInfinity<Float>);
+      return edge;
+    }();
+    memcpy(scores, &kEdge[kAttentionChunk - chunk_.count], sizeof(Float) * kAttentionChunk);
+    if (!p_.bias) return;
+    const Float* bias =
+        static_cast<const Float*>(p_.bias) + p_.bias_row(item_, head_, row % p_.group);
+    for (int64_t k = 0; k < chunk_.count; ++k) scores[k] = bias[positions_[k]];
   }
 
   const Attention& p_;

@@ -86,9 +86,9 @@ using GeluRow = void (*)(const T* x, const T* bias, const T* tangent, int64_t n,
                          T* out);
 
 // Heads are padded to whole vectors of every instruction set, and a chunk is whole vectors too.
-constexpr int kAttentionWidth = 16, kAttentionChunk = 48;
+constexpr int kAttentionWidth = 16, kAttentionChunk = 48, kAttentionQueries = 16;
 
-// All of `keys` can be read, even past `count`.
+// `keys` can be read past `count`, up to a multiple of kAttentionWidth.
 template <class Float>
 struct AttentionChunk {
   const Float* keys[kAttentionChunk];
@@ -96,10 +96,21 @@ struct AttentionChunk {
   int64_t count;
 };
 
-// Adds a chunk to one query's `total` weight and weighted `sums`. `scores` holds each key's bias.
+// At most kAttentionQueries, each with its total weight and its weighted sum of values.
 template <class Float>
-using AttendChunk = void (*)(const Float* query, const AttentionChunk<Float>& chunk, int64_t size,
-                             Float scale, Float* scores, ExpSum<Float>& total, Float* sums);
+struct AttentionQueries {
+  const Float* rows;
+  ExpSum<Float>* totals;
+  Float* sums;
+  int64_t count;
+};
+
+// Adds a chunk to the totals and sums. `scores` holds each query's bias for each key, and then -inf
+// up to a multiple of kAttentionWidth.
+template <class Float>
+using AttendChunk = void (*)(const AttentionQueries<Float>& queries,
+                             const AttentionChunk<Float>& chunk, int64_t size, Float scale,
+                             Float (*scores)[kAttentionChunk]);
 
 template <class Bits>
 struct WidthKernels {

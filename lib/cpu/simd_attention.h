@@ -1,4 +1,4 @@
-// One query's attention over a chunk of keys and values.
+// A few queries' attention over a chunk of keys and values.
 #pragma once
 
 #include "cpu/simd.h"
@@ -50,7 +50,7 @@ void score_keys(const Float* query, const Float* const* keys, int64_t count, int
 
 // Adds to `sums` from `first` on, N vectors at a time, and returns where it stopped.
 template <int N, class Float>
-int64_t weigh_values(const Float* weights, const Float* const* values, int64_t count, int64_t first,
+JAXOPS_INLINE int64_t weigh_values(const Float* weights, const Float* const* values, int64_t count, int64_t first,
                      int64_t size, Float decay, Float* sums) {
   using Math = SimdMath<Float, N>;
   using Value = typename Math::Value;
@@ -63,34 +63,45 @@ int64_t weigh_values(const Float* weights, const Float* const* values, int64_t c
   return first;
 }
 
+// Turns scores into weights, adds those to `total`, and returns the factor for earlier sums.
 template <class Float>
-void attend_chunk(const Float* query, const AttentionChunk<Float>& chunk, int64_t size, Float scale,
-                  Float* scores, ExpSum<Float>& total, Float* sums) {
+JAXOPS_INLINE Float weigh_scores(Float* scores, int64_t count, ExpSum<Float>& total) {
   using Math = SimdMath<Float, 1>;
   using Floats = Batch<Float>;
-  const int64_t count = chunk.count, padded = round_up(count, Floats::size);
-  score_keys(query, chunk.keys, count, size, scale, scores);
-  for (int64_t k = count; k < padded; ++k) scores[k] = -kInfinity<Float>;
-
   Floats best(total.max), sum(0);
-  for (int64_t k = 0; k < padded; k += Floats::size)
+  for (int64_t k = 0; k < count; k += Floats::size)
     best = xsimd::max(best, Floats::load_unaligned(scores + k));
   const Float max = highest_lane(best), base = max == -kInfinity<Float> ? 0 : max;
   const auto under_base = [&](const typename Math::Value& x) {
     return Math::exp2((x - base) * kLog2e<Float>);
   };
-  for (int64_t k = 0; k < padded; k += Floats::size) {
+  for (int64_t k = 0; k < count; k += Floats::size) {
     const auto weights = under_base(Math::Value::load(scores + k));
     weights.store(scores + k);
     sum += weights.part[0];
   }
   const Float decay = under_base(total.max).part[0].get(0);
   total = {max, total.sum * decay + xsimd::reduce_add(sum)};
+  return decay;
+}
 
-  int64_t done = weigh_values<8>(scores, chunk.values, count, 0, size, decay, sums);
-  done = weigh_values<4>(scores, chunk.values, count, done, size, decay, sums);
-  done = weigh_values<2>(scores, chunk.values, count, done, size, decay, sums);
-  weigh_values<1>(scores, chunk.values, count, done, size, decay, sums);
+// Each step is a long chain, so it is taken for all the queries before the next.
+template <class Float>
+void attend_chunk(const AttentionQueries<Float>& queries, const AttentionChunk<Float>& chunk,
+                  int64_t size, Float scale, Float (*scores)[kAttentionChunk]) {
+  const int64_t count = chunk.count;
+  for (int64_t q = 0; q < queries.count; ++q)
+    score_keys(queries.rows + q * size, chunk.keys, count, size, scale, scores[q]);
+  Float decays[kAttentionQueries];
+  for (int64_t q = 0; q < queries.count; ++q)
+    decays[q] = weigh_scores(scores[q], count, queries.totals[q]);
+  for (int64_t q = 0; q < queries.count; ++q) {
+    Float* sums = queries.sums + q * size;
+    int64_t done = weigh_values<8>(scores[q], chunk.values, count, 0, size, decays[q], sums);
+    done = weigh_values<4>(scores[q], chunk.values, count, done, size, decays[q], sums);
+    done = weigh_values<2>(scores[q], chunk.values, count, done, size, decays[q], sums);
+    weigh_values<1>(scores[q], chunk.values, count, done, size, decays[q], sums);
+  }
 }
 
 }  // namespace

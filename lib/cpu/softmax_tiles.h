@@ -152,11 +152,20 @@ class SoftmaxTiles {
 
   void find_kept() {
     int32_t lengths[kSoftmaxWidth] = {};
-    for_each_column([&](int c, int64_t row, const Run& run) {
-      lengths[c] = p_.length.data
-                       ? smaller(larger(*p_.length.row<int32_t>(row), 0) - run.begin, run.size)
-                       : run.size;
-    });
+    for (const Run run : std::span(runs_, run_count_)) {
+      const auto set_lengths = [&](auto length_at) {
+        for (int c = 0; c < run.width; ++c)
+          lengths[run.column + c] = smaller(larger(length_at(c), 0) - run.begin, run.size);
+      };
+      if (!p_.length.data) {
+        std::fill_n(lengths + run.column, run.width, run.size);
+      } else if (p_.length.axes == 1 && p_.length.strides[0] == 1) {
+        // The usual layout, for which the loop vectorises.
+        set_lengths([first = p_.length.row<int32_t>(run.row)](int c) { return first[c]; });
+      } else {
+        set_lengths([&](int c) { return *p_.length.row<int32_t>(run.row + c); });
+      }
+    }
     bool* __restrict kept = kept_.get();
     for (int32_t j = 0, n = n_; j < n; ++j) {
       for (int c = 0; c < kSoftmaxWidth; ++c) kept[j * kSoftmaxWidth + c] = j < lengths[c];
