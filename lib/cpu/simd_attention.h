@@ -50,8 +50,8 @@ void score_keys(const Float* query, const Float* const* keys, int64_t count, int
 
 // Adds to `sums` from `first` on, N vectors at a time, and returns where it stopped.
 template <int N, class Float>
-JAXOPS_INLINE int64_t weigh_values(const Float* weights, const Float* const* values, int64_t count, int64_t first,
-                     int64_t size, Float decay, Float* sums) {
+JAXOPS_INLINE int64_t weigh_values(const Float* weights, const Float* const* values, int64_t count,
+                                   int64_t first, int64_t size, Float decay, Float* sums) {
   using Math = SimdMath<Float, N>;
   using Value = typename Math::Value;
   for (; first + Value::kSize <= size; first += Value::kSize) {
