@@ -38,10 +38,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.overhead", description=__doc__)
     report.add_json_option(parser)
     args = parser.parse_args()
-    times = {
-        name: min(timeit.repeat(call, number=200, repeat=20)) / 200
-        for name, call in eager_calls().items()
-    }
+    calls = eager_calls()
+    # The calls take turns, so that a slow spell of the machine does not fall on one of them.
+    rounds = [
+        [timeit.timeit(call, number=200) / 200 for call in calls.values()] for _ in range(200)
+    ]
+    times = dict(zip(calls, map(min, zip(*rounds, strict=True)), strict=True))
     times["import, after JAX's"] = min(
         float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3)
     )
