@@ -152,8 +152,12 @@ double sum_row(const T* x, int64_t n) {
   int64_t i = 0;
   while (i + kLanes <= n) {
     Real<T> sums[kLanes] = {};
-    for (const int64_t end = smaller(n, i + kChunk); i + kLanes <= end; i += kLanes)
+    for (const int64_t end = smaller(n, i + kChunk); i + kLanes <= end; i += kLanes) {
+      // The hardware's prefetcher stops at each page.
+      for (size_t byte = 0; byte < kLanes * sizeof(T); byte += 64)
+        __builtin_prefetch(reinterpret_cast<const char*>(x + i) + 4096 + byte);
       accumulate(x + i, kLanes, sums);
+    }
     for (int half = kLanes / 2; half > 0; half /= 2) accumulate(sums + half, half, sums);
     total += sums[0];
   }
