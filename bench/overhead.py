@@ -38,12 +38,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.overhead", description=__doc__)
     report.add_json_option(parser)
     args = parser.parse_args()
-    calls = eager_calls()
-    # The calls take turns, so that a slow spell of the machine does not fall on one of them.
-    rounds = [
-        [timeit.timeit(call, number=200) / 200 for call in calls.values()] for _ in range(200)
-    ]
-    times = dict(zip(calls, map(min, zip(*rounds, strict=True)), strict=True))
+    times = timing.best_in_turns(
+        eager_calls(), lambda call: timeit.timeit(call, number=200) / 200, rounds=200
+    )
     times["import, after JAX's"] = min(
         float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(3)
     )

@@ -17,11 +17,18 @@ def on_gpu() -> bool:
 
 
 def compare(calls: Mapping[str, Call], on_device: bool = True) -> dict[str, float]:
-    """Microseconds for each call. For wall time they take turns, and each keeps its best round."""
+    """Microseconds for each call."""
     if on_gpu() and on_device:
         return {name: sum(us for _, us in kernel_times(call)) for name, call in calls.items()}
-    rounds = [{name: wall_microseconds(call) for name, call in calls.items()} for _ in range(3)]
-    return {name: min(times[name] for times in rounds) for name in calls}
+    return best_in_turns(calls, wall_microseconds, rounds=3)
+
+
+def best_in_turns(
+    calls: Mapping[str, Call], measure: Callable[[Call], float], rounds: int
+) -> dict[str, float]:
+    """The calls take turns, so that a slow spell of the machine does not fall on one of them."""
+    measured = [{name: measure(call) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: min(times[name] for times in measured) for name in calls}
 
 
 def _seconds(call: Call) -> float:

@@ -13,7 +13,7 @@ template <class T, bool kApproximate, bool kSlope>
   using Math = SimdMath<Real<T>, 4>;
   using V = typename Math::Value;
   for (int64_t i = 0; i < n; i += V::kSize) {
-    prefetch<V>(x + i + 512), prefetch<V>(out + i + 512);
+    prefetch(x + i + 512, V::kSize), prefetch(out + i + 512, V::kSize);
     const GeluTail<Math, T, kApproximate> tail(bias ? V::load(x + i) + V::load(bias + i)
                                                     : V::load(x + i));
     (kSlope ? tail.slope() * V::load(tangent + i) : tail.value()).store(out + i);

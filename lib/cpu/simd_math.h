@@ -4,6 +4,7 @@
 #include <xsimd/xsimd.hpp>
 
 #include "core/element.h"
+#include "cpu/prefetch.h"
 
 namespace jaxops::cpu {
 namespace {
@@ -154,8 +155,7 @@ double sum_row(const T* x, int64_t n) {
     Real<T> sums[kLanes] = {};
     for (const int64_t end = smaller(n, i + kChunk); i + kLanes <= end; i += kLanes) {
       // The hardware's prefetcher stops at each page.
-      for (size_t byte = 0; byte < kLanes * sizeof(T); byte += 64)
-        __builtin_prefetch(reinterpret_cast<const char*>(x + i) + 4096 + byte);
+      prefetch(x + i + 4096 / sizeof(T), kLanes);
       accumulate(x + i, kLanes, sums);
     }
     for (int half = kLanes / 2; half > 0; half /= 2) accumulate(sums + half, half, sums);

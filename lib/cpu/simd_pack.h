@@ -70,11 +70,6 @@ struct Pack {
   }
 };
 
-template <class V, class T>
-JAXOPS_INLINE void prefetch(const T* values) {
-  for (size_t i = 0; i < V::kSize; i += 64 / sizeof(T)) __builtin_prefetch(values + i);
-}
-
 template <class T, int N>
 struct SimdMath {
   using Float = T;

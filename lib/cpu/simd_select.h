@@ -45,7 +45,7 @@ Float sum_exponentials(const Float* x, int64_t n, Float max, const T* next) {
   constexpr int kChains = 4, kStep = kChains * Floats::size;
   Floats sums[kChains] = {Floats(0), Floats(0), Floats(0), Floats(0)};
   for (int64_t i = 0; i < n; i += kStep) {
-    for (int line = 0; line < kStep; line += 64 / sizeof(T)) __builtin_prefetch(next + i + line);
+    prefetch(next + i, kStep);
     for (int c = 0; c < kChains; ++c) {
       sums[c] = add_exp(sums[c], Floats::load_unaligned(x + i + c * Floats::size) - max);
     }

@@ -37,12 +37,12 @@ JAXOPS_INLINE void normalize(typename Math::Value scale, Steps steps, Across acr
   if constexpr (kMode >= SoftmaxMode::kTangent) {
     SoftmaxLinear<Math> row{scale};
     steps([&](auto x, auto y, auto out) JAXOPS_INLINED {
-      prefetch<V>(out);
+      prefetch(out, V::kSize);
       sum.add(row.term(V::load(x), V::load(y), kMode));
     });
     row.sum = across(sum.total(), false);
     steps([&](auto x, auto y, auto out) JAXOPS_INLINED {
-      prefetch<V>(x + ahead), prefetch<V>(y + ahead);
+      prefetch(x + ahead, V::kSize), prefetch(y + ahead, V::kSize);
       row.result(V::load(x), V::load(y), kMode).store(out);
     });
   } else {
@@ -53,7 +53,7 @@ JAXOPS_INLINE void normalize(typename Math::Value scale, Steps steps, Across acr
               JAXOPS_INLINED { max = Math::max(max, row.with_sign(V::load(x))); });
     row.set_max(across(max, true));
     steps([&](auto x, auto, auto out) JAXOPS_INLINED {
-      prefetch<V>(x + ahead), prefetch<V>(out + ahead);
+      prefetch(x + ahead, V::kSize), prefetch(out + ahead, V::kSize);
       const V term = row.term(V::load(x));
       if (!kLog) term.store(out);
       sum.add(term);

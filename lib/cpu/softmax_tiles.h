@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 
 namespace jaxops::cpu {
@@ -192,8 +193,7 @@ class SoftmaxTiles {
   template <class Element>
   void fetch_next(const Element* array) const {
     const int64_t size = kSoftmaxWidth * n_;
-    for (int64_t i = size; i < 2 * size; i += 64 / sizeof(Element))
-      __builtin_prefetch(array + runs_[0].first + i);
+    prefetch(array + runs_[0].first + size, size);
   }
 
   void load(const T* from, const Float* blanks, Float* tile) {
