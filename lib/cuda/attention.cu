@@ -52,7 +52,7 @@ __device__ __forceinline__ void append(const Attention& p, const AttentionShape&
   }
 }
 
-template <class T, int kSize, bool kClustered>
+template <class T, int kSize>
 __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
     attend(const __grid_constant__ Attention p, const __grid_constant__ AttentionShape shape) {
   using Warp = WarpAttention<T, kSize>;
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   Entry* entries = reinterpret_cast<Entry*>(staged + warps * Warp::kStagedVectors);
   float* partials = reinterpret_cast<float*>(queries);
 
-  if (kClustered) cluster_arrive();
+  if (shape.splits.is_cluster()) cluster_arrive();
   const auto [tile_index, split] = shape.splits.count.divide(blockIdx.x);
   const QueryTile tile(shape, tile_index);
   const int head_vectors = p.size / Vector<T>::kSize;
@@ -82,6 +82,15 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   EntryLister<T> lister(p, shape, tile, split);
   lister.fetch(0);
   const AttentionHead at = p.locate(tile.call, tile.item, tile.head);
+  LaneRows rows;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const QueryTile::Row row = tile.row(p, shape, lane_id() / 4 + 8 * r);
+    rows.beam_bit[r] = row.exists ? 1u << (row.beam - tile.first_beam) : 0;
+    rows.bias[r] = row.exists && p.bias ? static_cast<const float*>(p.bias) +
+                                              p.bias_row(tile.item, tile.head, row.member)
+                                        : nullptr;
+  }
   if (threadIdx.x < 2) {
     const int is_value = threadIdx.x;
     const auto set = [&](Source source, const void* rows, int64_t first) {
@@ -93,15 +102,6 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
     set(kFresh, p.given, p.given_row(tile.item, 0, tile.head, p.group + is_value));
   }
   prefetch_prompt<T>(p, at, split);
-  LaneRows rows;
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const QueryTile::Row row = tile.row(p, shape, lane_id() / 4 + 8 * r);
-    rows.beam_bit[r] = row.exists ? 1u << (row.beam - tile.first_beam) : 0;
-    rows.bias[r] = row.exists && p.bias ? static_cast<const float*>(p.bias) +
-                                              p.bias_row(tile.item, tile.head, row.member)
-                                        : nullptr;
-  }
   finish_copies();
 
   Warp attention(queries, staged + warp * Warp::kStagedVectors, rows, shape.scale);
@@ -119,11 +119,10 @@ __global__ void __launch_bounds__(kMaxWarps<kSize>* kWarpSize, 1)
   __syncthreads();
   if (warp < busy_warps) attention.store(partials + warp * shape.rows * kStride, shape.rows);
   __syncthreads();
-  WarpPartials{partials, busy_warps, shape.rows, floor_log2(kSize), at.valid}
-      .template merge<kClustered>(
-          shape.splits, split, p.size,
-          reinterpret_cast<float*>(dynamic_shared_memory() + shape.inbox_offset),
-          [&](int row, int column) { return place_in_result<T>(p, shape, tile, row, column); });
+  WarpPartials{partials, busy_warps, shape.rows, floor_log2(kSize), at.valid}.merge(
+      shape.splits, split, p.size,
+      reinterpret_cast<float*>(dynamic_shared_memory() + shape.inbox_offset),
+      [&](int row, int column) { return place_in_result<T>(p, shape, tile, row, column); });
 }
 
 // A block for each row of each tile. Neighbouring lanes share out the splits of four columns.
@@ -180,11 +179,11 @@ cudaError_t launch_sized(const Attention& p, const AttentionPlan& plan, Attentio
     AttentionShape clustered = shape;
     clustered.splits = {Divisor<uint32_t>(splits)};
     const Grid grid = plan_grid<T, kSize>(p, clustered, tiles);
-    if (clusters_at_once(attend<T, kSize, true>, splits, grid.threads, grid.shared_bytes) >= tiles)
-      return run(attend<T, kSize, true>, grid, stream, p, clustered);
+    if (clusters_at_once(attend<T, kSize>, splits, grid.threads, grid.shared_bytes) >= tiles)
+      return run(attend<T, kSize>, grid, stream, p, clustered);
   }
   const Grid grid = plan_grid<T, kSize>(p, shape, tiles);
-  JAXOPS_TRY(run(attend<T, kSize, false>, grid, stream, p, shape));
+  JAXOPS_TRY(run(attend<T, kSize>, grid, stream, p, shape));
   if (shape.splits.count.value == 1) return cudaSuccess;
   const int lanes_log2 = std::min(ceil_log2(shape.splits.count.value), 4);
   const int threads = round_up(p.size / 4 << lanes_log2, kWarpSize);

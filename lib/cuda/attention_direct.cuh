@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kMaxDirectThreads, kTeamPositions < 4 ? 2 : 1)
   T* out = static_cast<T*>(p.out) + int64_t{index} * p.size;
   if (threads <= kWarpSize)
     return each_partial([&](Partial partial, int first) { partial.finish(out + first); });
-  WarpPartials{partials, warps, 1, floor_log2(size), at.valid}.merge<true>(
+  WarpPartials{partials, warps, 1, floor_log2(size), at.valid}.merge(
       shape.splits, shape.splits.count.divide(blockIdx.x).remainder, p.size,
       partials + warps * stride,
       [&](int, int first) { return first < p.size ? out + first : nullptr; });

@@ -69,14 +69,14 @@ struct WarpPartials {
   int warps, rows, padded_log2;
   bool valid;
 
-  // The whole block calls it. A cluster's must have called cluster_arrive once on entry.
+  // The whole block calls it. In a cluster, it must have called cluster_arrive once on entry.
   // `place(row, column)` is where four results go, or null if there are none.
-  template <bool kMayCluster, class Place>
+  template <class Place>
   __device__ __forceinline__ void merge(const Splits& splits, uint32_t split, int size,
                                         float* inbox, Place place) const {
     const int padded = 1 << padded_log2, stride = padded + kPartialExtra,
               kept_stride = size + kPartialExtra;
-    const bool is_cluster = kMayCluster && splits.is_cluster();
+    const bool is_cluster = splits.is_cluster();
     // This wait shows that every block has started.
     if (is_cluster) cluster_wait();
 #pragma unroll 1
@@ -97,7 +97,8 @@ struct WarpPartials {
       }
     }
     if (!is_cluster) return;
-    cluster_arrive(threadIdx.x - lane_id() < rows << padded_log2 >> 2);
+    const bool warp_has_stored = 4 * (threadIdx.x - lane_id()) < rows << padded_log2;
+    cluster_arrive(warp_has_stored);
     cluster_wait();
 #pragma unroll 1
     for (int i = 4 * threadIdx.x;; i += 4 * blockDim.x) {
