@@ -73,6 +73,18 @@ def test_each_way_of_copying_a_row(rng, x64, index_dtype):
             assert_same_bits(got, oracles.gather(x, indices, 0, FILLS[np.int8]))
 
 
+@pytest.mark.parametrize("index_dtype", [np.int32, np.int64])
+def test_one_odd_index_among_plain_ones(rng, x64, index_dtype):
+    x, run = rng.standard_normal((3, 50), np.float32), Native(lambda x, i: jaxops.gather(x, i, 1))
+    limits = np.iinfo(index_dtype)
+    for place in [0, 31, 32, 95, 99]:
+        for odd in [49, 50, -1, -51, limits.max, limits.min]:
+            indices = rng.integers(0, 50, 100, index_dtype)
+            indices[place] = odd
+            for got in run(x, indices):
+                assert_same_bits(got, oracles.gather(x, indices, 1, np.nan))
+
+
 @pytest.mark.parametrize(
     ("row", "picks"),
     [((), 50), ((3,), 50), ((5,), 50), ((9,), 50), ((), 1), ((), 2), ((5,), 3), ((2,), 4)],
