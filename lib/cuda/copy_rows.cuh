@@ -140,16 +140,16 @@ struct RowCopy {
   }
 };
 
-template <class Unit>
-constexpr int kBlockUnits = kCopyThreads * kCopyVectors<Unit> * Vector<Unit>::kSize;
+template <class Unit, int kVectors>
+constexpr int kBlockUnits = kCopyThreads * kVectors * Vector<Unit>::kSize;
 
-template <class Unit, class Index, class RowMap>
+template <int kVectors, class Unit, class Index, class RowMap>
 __global__ void __launch_bounds__(kCopyThreads)
     copy_rows(const __grid_constant__ RowCopy<Unit, Index> copy,
               const __grid_constant__ RowMap map) {
-  const Index begin = Index{blockIdx.x} * kBlockUnits<Unit>;
-  copy.template write<kCopyThreads, kCopyVectors<Unit>>(
-      map, begin, smaller<Index>(begin + kBlockUnits<Unit>, copy.size), threadIdx.x);
+  const Index begin = Index{blockIdx.x} * kBlockUnits<Unit, kVectors>;
+  copy.template write<kCopyThreads, kVectors>(
+      map, begin, smaller<Index>(begin + kBlockUnits<Unit, kVectors>, copy.size), threadIdx.x);
 }
 
 // A small copy finishes soonest with a thread for each unit.
@@ -190,15 +190,22 @@ cudaError_t with_row_copy(const RowCopyShape& shape, Launch launch) {
   return visit_width(shape.row_bytes & -shape.row_bytes, with_unit);
 }
 
+template <int kVectors, class Unit, class Index, class RowMap>
+cudaError_t launch_in_vectors(const RowCopy<Unit, Index>& copy, const RowMap& map,
+                              cudaStream_t stream) {
+  return run(copy_rows<kVectors, Unit, Index, RowMap>,
+             {ceil_div(copy.size, kBlockUnits<Unit, kVectors>), kCopyThreads}, stream, copy, map);
+}
+
 template <class Unit, class Index, class RowMap>
 cudaError_t launch_copy(const RowCopy<Unit, Index>& copy, const RowMap& map, cudaStream_t stream) {
   if constexpr (sizeof(Index) == 4) {
     if (copy.size <= few_elements())
       return run(copy_units<Unit, RowMap>, Grid::covering(copy.size, kCopyThreads), stream, copy,
                  map);
+    if (copy.size <= 4 * few_elements()) return launch_in_vectors<1>(copy, map, stream);
   }
-  return run(copy_rows<Unit, Index, RowMap>, {ceil_div(copy.size, kBlockUnits<Unit>), kCopyThreads},
-             stream, copy, map);
+  return launch_in_vectors<kCopyVectors<Unit>>(copy, map, stream);
 }
 
 }  // namespace jaxops::cuda
