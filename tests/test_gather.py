@@ -143,6 +143,18 @@ def test_gradient_adds_repeated_indices(rng, x64, dtype, shape, picks, axis):
         assert_same_bits(got, want)
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_gradient_of_random_small_shapes(x64, seed):
+    rng = np.random.default_rng(seed)
+    picks, n = 33 + int(16352 ** rng.random()), int(20000 ** rng.random())
+    outer, width = 1 + seed % 3, int((2**18 // max(picks, n)) ** rng.random())
+    indices = indices_around(rng, n, picks).astype([np.int32, np.int64][seed % 2])
+    cotangent = rng.integers(-8, 9, (outer, picks, width)).astype(np.float32)
+    run = Native(lambda i, c: pull_back(jnp.zeros((outer, n, width), np.float32), i, c, 1))
+    for got in run(indices, cotangent):
+        np.testing.assert_array_equal(got, oracles.scatter_add(cotangent, indices, 1, n))
+
+
 @pytest.mark.parametrize("picks", [20, 500, 2000, 70000])
 def test_gradient_under_vmap(rng, picks):
     indices = np.minimum(indices_around(rng, 300, (3, picks)), [[400], [5], [-301]])

@@ -1,5 +1,6 @@
 // The transpose of gather, with the same bits on every run (see ScatterPlan).
 #include "cuda/launch.h"
+#include "cuda/scatter_by_owners.cuh"
 #include "cuda/scatter_fixed_point.cuh"
 #include "cuda/sort_picks.cuh"
 #include "cuda/vector.cuh"
@@ -145,8 +146,12 @@ cudaError_t launch(const ScatterAdd& p, Workspace workspace, cudaStream_t stream
   if (picks.m > INT32_MAX || workspace.bytes < picks.items * plan.sorting_bytes()) {
     return cudaErrorInvalidValue;
   }
+  const bool is_narrow = suits_fixed_point(p, plan, workspace);
+  if (plan.sorts && (!is_narrow || picks.m <= kFewScanned * kMaxThreads)) {
+    if (const auto launched = try_scatter_by_owners(p, stream)) return *launched;
+  }
   Carver carver{workspace.data};
-  if (suits_fixed_point(p, plan, workspace)) return scatter_in_fixed_point(p, carver, stream);
+  if (is_narrow) return scatter_in_fixed_point(p, carver, stream);
   void* partials = carver.take<char>(picks.items * plan.partials_bytes);
   SortedPicks sorted{};
   if (plan.sorts) {

@@ -1,34 +1,16 @@
-// The transpose of gather for narrow rows, where sorting would cost more than adding. Integer sums
-// do not depend on their order, so each result's terms are scaled by the largest of them, and added
-// atomically as 64-bit integers.
+// The transpose of gather for narrow rows, where sorting would cost more than adding atomically.
 #pragma once
 
-#include "cuda/vector.cuh"
+#include "cuda/fixed_point.cuh"
 
 namespace jaxops::cuda {
-
-constexpr uint32_t kInfinityBits = 0x7f800000;
 
 // One for each element of the result.
 struct FixedPointCells {
   unsigned long long* sums;
-  uint32_t* largest;  // the bits of the largest magnitude, which are highest for NaN
+  uint32_t* largest;
   uint32_t count;
-  int term_bits;  // leaves room to add up all the picks
-
-  __device__ int shift(uint32_t largest) const { return term_bits + 126 - int(largest >> 23); }
-
-  // Beside an infinity, only the number of infinities of each sign matters.
-  __device__ int64_t encode(float term, uint32_t largest) const {
-    if (largest < kInfinityBits) return __float2ll_rn(ldexpf(term, shift(largest)));
-    return int64_t{term == kInfinity<float>} << 32 | (term == -kInfinity<float>);
-  }
-
-  __device__ float decode(int64_t sum, uint32_t largest) const {
-    if (largest < kInfinityBits) return ldexpf(__ll2float_rn(sum), -shift(largest));
-    const float magnitude = __uint_as_float(largest);
-    return (sum >> 32 ? magnitude : 0) - (uint32_t(sum) || largest > kInfinityBits ? magnitude : 0);
-  }
+  FixedPoint format;
 };
 
 template <class T>
@@ -66,11 +48,11 @@ __global__ void visit_terms(const FixedPointTerms<T> terms, const FixedPointCell
   const uint32_t same = __match_any_sync(active, cell);
   const bool shared = same & (same - 1), leads = count_lower_lanes(same) == 0;
   if constexpr (kAdds) {
-    uint64_t sum = cells.encode(term, largest);
+    uint64_t sum = cells.format.encode(term, largest);
     if (shared) sum = sum_among(same, sum);
     if (leads) atomicAdd(cells.sums + cell, sum);
   } else {
-    uint32_t magnitude = __float_as_uint(term) & INT32_MAX;
+    uint32_t magnitude = magnitude_bits(term);
     if (shared) magnitude = __reduce_max_sync(same, magnitude);
     // A much-picked row seldom needs the atomic.
     if (leads && !(shared && cells.largest[cell] >= magnitude))
@@ -81,7 +63,7 @@ __global__ void visit_terms(const FixedPointTerms<T> terms, const FixedPointCell
 template <class T>
 __global__ void decode_cells(const FixedPointCells cells, T* out) {
   if (const uint32_t i = global_thread<uint32_t>(); i < cells.count)
-    out[i] = narrow<T>(cells.decode(cells.sums[i], cells.largest[i]));
+    out[i] = narrow<T>(cells.format.decode(cells.sums[i], cells.largest[i]));
 }
 
 inline bool suits_fixed_point(const ScatterAdd& p, const ScatterPlan& plan, Workspace workspace) {
@@ -100,7 +82,7 @@ inline cudaError_t scatter_in_fixed_point(const ScatterAdd& p, Carver carver, cu
                 room = round_up(count, 4);
   const FixedPointCells cells{carver.take<unsigned long long>(8 * room),
                               carver.take<uint32_t>(4 * room), static_cast<uint32_t>(count),
-                              62 - ceil_log2(picks.m)};
+                              FixedPoint(picks.m)};
   JAXOPS_TRY(run(clear_cells, Grid::covering(3 * room / 4, kThreads), stream,
                  reinterpret_cast<uint4*>(cells.sums), 3 * room / 4));
   return visit_narrow_float(p.type, [&]<class T>(T) {
