@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+lazy import torch
 
 import jaxops
 from bench.case import Case, Function, label, normal
@@ -47,8 +48,6 @@ def masked_softmax(
     rows, n = shape
 
     def torch_softmax(x: Any, length: Any) -> Any:
-        import torch
-
         masked = torch.arange(n, device=x.device) >= length[:, None]
         return x.masked_fill(masked, -math.inf).softmax(-1)
 
@@ -72,8 +71,6 @@ def gelu(
     has_bias: bool = False,
 ) -> Case:
     def torch_gelu(x: Any, *bias: Any) -> Any:
-        import torch
-
         form = "tanh" if approximate else "none"
         return torch.nn.functional.gelu(sum(bias, x), approximate=form)
 

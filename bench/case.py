@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-Function = Callable[..., Any]
+type Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Case:
     target: float | None = None
     jitted: bool = True
 
-    def eager(self) -> "Case":
+    def eager(self) -> Case:
         return replace(self._transformed("eager", lambda function: function), jitted=False)
 
-    def vmapped(self, count: int = 3) -> "Case":
+    def vmapped(self, count: int = 3) -> Case:
         def make_args(rng: np.random.Generator) -> list[np.ndarray]:
             runs = [self.make_args(rng) for _ in range(count)]
             return [np.stack(args) for args in zip(*runs, strict=True)]
@@ -43,7 +43,7 @@ class Case:
         mapped = self._transformed("vmap", jax.vmap)
         return replace(mapped, make_args=make_args, floor_bytes=count * self.floor_bytes)
 
-    def differentiated(self) -> "Case":
+    def differentiated(self) -> Case:
         """The gradient, in the first argument, of half the answer's square."""
 
         def gradient(function: Function) -> Function:
@@ -59,7 +59,7 @@ class Case:
             floor_bytes=2 * self.floor_bytes,
         )
 
-    def with_gradient(self) -> "Case":
+    def with_gradient(self) -> Case:
         """The answer, and a given cotangent pulled back to the first argument."""
 
         def answer(function: Function, *args: Any) -> jax.Array:
@@ -85,7 +85,7 @@ class Case:
             floor_bytes=2 * self.floor_bytes,
         )
 
-    def _transformed(self, name: str, transform: Callable[[Function], Function]) -> "Case":
+    def _transformed(self, name: str, transform: Callable[[Function], Function]) -> Case:
         return replace(
             self,
             name=f"{name} {self.name}",

@@ -13,7 +13,7 @@ import jaxops
 from bench.selection import TOP_K_FORMS, flat_step, staged_step
 
 EOS = 0
-Attend = Callable[..., tuple[jax.Array, Any]]
+type Attend = Callable[..., tuple[jax.Array, Any]]
 
 
 class Model(NamedTuple):
@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
     prompt: Any
     source: Any
 
-    def stacked(self) -> "Inputs":
+    def stacked(self) -> Inputs:
         """As a prefill would leave them for `kv_cache`: all layers' keys, then all their values."""
         prompt, source = (
             [jnp.stack(layers) for layers in zip(*pairs, strict=True)]
@@ -236,7 +236,7 @@ def masked(work: Workload, inputs: Inputs) -> jax.Array:
     )
     step = functools.partial(forward, model, inputs, attend, shared_source(inputs))
     # The stable form is the faster one for many rows and a small k.
-    top_k = list(TOP_K_FORMS.values())[0 if beams <= 4 and batch > 8 else -1]
+    top_k = TOP_K_FORMS["stable" if beams <= 4 and batch > 8 else "unstable"]
     choose = functools.partial(best_running, functools.partial(staged_step, top_k))
     return plain_search(work, step, cache, choose, follow)
 

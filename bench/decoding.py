@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import torch
+lazy import transformers
 
 from bench import report, timing
 from bench.decoders import FORMS, Inputs, Model, Workload, input_shapes
@@ -53,17 +55,12 @@ def compile_form(work: Workload, name: str, dtype: Any) -> Any:
 
 @functools.cache
 def _transformers_gpt2() -> Any:
-    import torch
-    import transformers
-
     with torch.device("cuda"):
         return transformers.GPT2LMHeadModel(transformers.GPT2Config()).bfloat16().eval()
 
 
 def transformers_seconds(work: Workload) -> float:
     """Unlike the others, this includes reading the prompt."""
-    import torch
-
     ids = torch.randint(GPT2.vocab - 1, (work.batch, work.prompt), device="cuda")
 
     def generate() -> None:

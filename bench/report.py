@@ -13,7 +13,7 @@ import jax
 from bench import timing
 from jaxops import _native
 
-Result = dict[str, Any]
+type Result = dict[str, Any]
 
 
 def device() -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy import torch
 
 from bench import timing
 from bench.case import Case
@@ -65,8 +66,6 @@ def _measure(
 def _torch_call(function: Any, args: Sequence[np.ndarray]) -> timing.Call | None:
     if not importlib.util.find_spec("torch"):
         return None
-    import torch
-
     device = "cuda" if timing.on_gpu() else "cpu"
     if device == "cuda" and not torch.cuda.is_available():
         return None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,10 +23,11 @@ PATTERNS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "descending": lambda x: -np.sort(x),
     "mostly -inf": lambda x: np.where(x > 9, x, -np.inf),
 }
-# Newer JAX has a faster top_k that gives up the order among ties.
-TOP_K_FORMS: dict[str, Function] = {"stable": lax.top_k}
-if "is_stable" in inspect.signature(lax.top_k).parameters:
-    TOP_K_FORMS["unstable"] = functools.partial(lax.top_k, **{"is_stable": False})
+# The faster one gives up the order among ties.
+TOP_K_FORMS: dict[str, Function] = {
+    "stable": lax.top_k,
+    "unstable": functools.partial(lax.top_k, is_stable=False),
+}
 
 
 def top_k(
@@ -48,7 +48,7 @@ def top_k(
         make_args,
         ours=lambda x: jaxops.top_k(x, k),
         stock=lambda x: lax.top_k(x, k),
-        expert={name: functools.partial(form, k=k) for name, form in list(TOP_K_FORMS.items())[1:]},
+        expert={"unstable": functools.partial(TOP_K_FORMS["unstable"], k=k)},
         torch=lambda x: x.topk(k),
         floor_bytes=rows * (n * size + k * (size + 4)),
         target=target,

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+lazy from jax.experimental.mosaic.gpu import profiler
 
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 
 
 def on_gpu() -> bool:
@@ -67,8 +68,6 @@ class _AlreadyCompiled:
 
 def kernel_times(call: Call) -> list[tuple[str, float]]:
     """Each kernel's name and median microseconds, with a warm cache."""
-    from jax.experimental.mosaic.gpu import profiler
-
     measure = profiler.Cupti(finalize=False).measure
     _, runs = measure(_AlreadyCompiled(call), aggregate=False, iterations=9)()
     launches = zip(*runs or [], strict=True)

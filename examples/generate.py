@@ -56,7 +56,7 @@ def generate(name: str, prompts: list[str], options: dict[str, Any]) -> list[dic
     if config.get("model_type") not in MODELS:
         raise ValueError(f"--model must be a T5 or a GPT-2, got a {config.get('model_type')}")
     model = MODELS[config["model_type"]]
-    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
     weights = model.load(hf_hub_download(name, "model.safetensors"))
     if options["eos_id"] is None:
         options = options | {"eos_id": config["eos_token_id"]}
@@ -76,7 +76,7 @@ def generate(name: str, prompts: list[str], options: dict[str, Any]) -> list[dic
     results = []
     for rows, scores, lengths in zip(*found, strict=True):
         sequences = [row[:length].tolist() for row, length in zip(rows, lengths, strict=True)]
-        text = tokenizer.decode_batch(sequences)
+        text = [tokenizer.decode(ids) for ids in sequences]
         results.append({"sequences": sequences, "text": text, "scores": scores.tolist()})
     return results
 

@@ -3,7 +3,7 @@
 import jax
 from jax import lax
 
-Weights = dict[str, jax.Array]
+type Weights = dict[str, jax.Array]
 
 
 def product(weight: jax.Array, x: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ class Constraints(NamedTuple):
     suppressed: tuple[int, ...]
 
     @staticmethod
-    def checked(penalty: Any, ngram: Any, min_new_tokens: Any, suppressed: Any) -> "Constraints":
+    def checked(penalty: Any, ngram: Any, min_new_tokens: Any, suppressed: Any) -> Constraints:
         if _checks.static_real("repetition_penalty", penalty) <= 0:
             raise ValueError(f"repetition_penalty must be above 0, got {penalty}")
         return Constraints(

@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     varying: frozenset[Any]
 
     @staticmethod
-    def of(aval: Any) -> "Layout":
+    def of(aval: Any) -> Layout:
         sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
         return Layout(sharding, frozenset(aval.manual_axis_type.varying))
 
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
 def impose(layouts: Sequence[Layout], tree: Any) -> Any:
     arrays, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, map(Layout.impose, layouts, arrays))
+    return jax.tree.unflatten(structure, map(Layout.impose, layouts, arrays, strict=True))
 
 
 def widened(
@@ -76,5 +76,5 @@ def widened(
         spec = jax.P(*(placed.get(axis) or None for axis in range(rank)))
         return Layout(mesh and jax.NamedSharding(mesh, spec), varying)
 
-    state = map(widen, (x.ndim for x in given[1:]), pairs[1:], batch_axes[1:])
+    state = map(widen, (x.ndim for x in given[1:]), pairs[1:], batch_axes[1:], strict=True)
     return widen(2, [], 0), *state

@@ -100,7 +100,7 @@ def search(
     def process(*args: jax.Array) -> jax.Array:
         given = [Layout.of(x.aval) for x in program.process.invars]
         return jax.core.eval_jaxpr(
-            program.process, process_consts, *map(Layout.impose, given, args)
+            program.process, process_consts, *map(Layout.impose, given, args, strict=True)
         )[0]
 
     chooser = Chooser(

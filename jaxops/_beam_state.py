@@ -12,8 +12,8 @@ from jaxops._kv_cache import BATCH_AXES, KVCache
 from jaxops._reorder import reorder
 
 # Arrays, and caches taken whole.
-Leaves = Sequence[Any]
-BatchAxes = Sequence[int | None]
+type Leaves = Sequence[Any]
+type BatchAxes = Sequence[int | None]
 
 
 def _is_cache(node: Any) -> bool:

@@ -15,8 +15,8 @@ from jaxops._decode_attention import append_op
 from jaxops._prefix_tree import PrefixTree
 from jaxops._sharding import Shards
 
-Step = Callable[[jax.Array, Any], tuple[jax.Array, Any]]
-Process = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+type Step = Callable[[jax.Array, Any], tuple[jax.Array, Any]]
+type Process = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def trace(

@@ -66,7 +66,7 @@ def array(name: str, value: Any) -> Any:
     if not isinstance(value, _ARRAYS):
         try:
             return jnp.asarray(value)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise TypeError(f"{name} must be an array, got {type(value).__name__}") from None
     return value
 

@@ -102,7 +102,7 @@ def _attend(
     by_beam = batch, beams, *query.shape[1:]
     queries = query.astype(dtype).reshape(by_beam).reshape(batch, beams, kv_heads, group, size)
     # As one operand they take XLA one kernel to prepare, not three.
-    rows = jnp.concatenate([queries, *map(per_beam, ("key", "value"), fresh)], axis=3)
+    rows = jnp.concatenate([queries, *map(per_beam, ("key", "value"), fresh, strict=False)], axis=3)
     length = cache.length + (layer == 0).astype(np.int32) if fresh else cache.length
     attended, *written = (append_op if fresh else attention_op)(
         rows,
@@ -189,7 +189,7 @@ def _reference(
         return lax.dynamic_update_slice(cache, jnp.where(valid, rows, kept), start)
 
     if fresh:
-        keys, values = map(append, (keys, values), fresh)
+        keys, values = map(append, (keys, values), fresh, strict=True)
         ancestry = jnp.where(positions == length - 1, jnp.arange(beams)[:, None], ancestry)
     slots = ancestry.swapaxes(1, 2)[:, None, :, :, None]
     past_keys, past_values = (

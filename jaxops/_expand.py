@@ -14,7 +14,7 @@ from jaxops import _checks, _movement, _native
 from jaxops._primitive import Op
 from jaxops._signature import Signature, axis_names
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 def expand(x: ArrayLike, times: int | Sequence[int]) -> jax.Array:

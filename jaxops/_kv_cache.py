@@ -41,7 +41,7 @@ class KVCache:
     def capacity(self) -> int:
         return self.ancestry.shape[-1]
 
-    def with_beams(self, num_beams: int) -> "KVCache":
+    def with_beams(self, num_beams: int) -> KVCache:
         """Gives each item `num_beams` beams. `beam_search` does this itself."""
         num_beams = _checks.static_int("num_beams", num_beams, 1)
         if self.capacity and self.ancestry.shape[1] != 1:
@@ -56,7 +56,7 @@ class KVCache:
             ),
         )
 
-    def reorder(self, parent_idx: ArrayLike) -> "KVCache":
+    def reorder(self, parent_idx: ArrayLike) -> KVCache:
         """Gives each beam its parent's past. `beam_search` does this itself."""
         parents = _checks.integers("parent_idx", _checks.array("parent_idx", parent_idx))
         _checks.shaped("parent_idx", parents, self.ancestry.shape[:2], "the batch and beams")

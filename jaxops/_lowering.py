@@ -4,7 +4,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +16,17 @@ from jaxlib.mlir.dialects import stablehlo
 from jaxops import _native, _partitioner, _sharding
 from jaxops._sharding import Function, Placement
 from jaxops._signature import items_of, type_like
-
-if TYPE_CHECKING:
-    from jaxops._primitive import Op
+lazy from jaxops._primitive import Op
 
 
-def register(op: "Op") -> None:
+def register(op: Op) -> None:
     mlir.register_lowering(op.primitive, functools.partial(_to_reference, op))
     if op.attributes:
         mlir.register_lowering(op.primitive, functools.partial(_lower, op, False), platform="cpu")
         mlir.register_lowering(op.primitive, functools.partial(_for_cuda, op), platform="cuda")
 
 
-def _for_cuda(op: "Op", ctx: Any, *operands: Any, **params: Any) -> Any:
+def _for_cuda(op: Op, ctx: Any, *operands: Any, **params: Any) -> Any:
     if _native.cuda:
         return _lower(op, True, ctx, *operands, **params)
     _warn_of_missing_cuda()
@@ -44,7 +42,7 @@ def _warn_of_missing_cuda() -> None:
     )
 
 
-def _lower(op: "Op", cuda: bool, ctx: Any, *operands: Any, batch_rank: int, **params: Any) -> Any:
+def _lower(op: Op, cuda: bool, ctx: Any, *operands: Any, batch_rank: int, **params: Any) -> Any:
     partitioned = not _sharding.is_device_local(ctx.module_context.axis_context)
     if partitioned and op.follows_partitioner and (meshed := _partitioner.context_with_mesh(ctx)):
         return _to_function(_on_shards(op, ctx.avals_in, batch_rank, params), meshed, operands)
@@ -76,7 +74,7 @@ def _lower(op: "Op", cuda: bool, ctx: Any, *operands: Any, batch_rank: int, **pa
     return lowering(ctx.replace(avals_out=results), *apart, **attributes)[: len(ctx.avals_out)]
 
 
-def _has_kernel(op: "Op", cuda: bool, avals: Sequence[Any], batch_rank: int, params: Any) -> bool:
+def _has_kernel(op: Op, cuda: bool, avals: Sequence[Any], batch_rank: int, params: Any) -> bool:
     items = items_of(avals, batch_rank)
     broadcast = [x for i, x in enumerate(avals) if op.broadcasts(i)]
     if not op.has_kernel(*items, **params) or any(_parts(x, avals[0]) > 4 for x in broadcast):
@@ -94,7 +92,7 @@ def _parts(operand: Any, full: Any) -> int:
     return len(list(itertools.groupby(kinds)))
 
 
-def _on_shards(op: "Op", avals: Sequence[Any], batch_rank: int, params: Any) -> Function:
+def _on_shards(op: Op, avals: Sequence[Any], batch_rank: int, params: Any) -> Function:
     def on_shards(placement: Placement) -> Function:
         return functools.partial(op, batch_rank=batch_rank, shards=placement.shards, **params)
 
@@ -103,7 +101,7 @@ def _on_shards(op: "Op", avals: Sequence[Any], batch_rank: int, params: Any) -> 
     return _partitioner.partitioned(whole, on_shards, signature, op.split[0] if op.split else None)
 
 
-def _for_partitioner(op: "Op", avals: Any, batch_rank: int, params: Any) -> Function | None:
+def _for_partitioner(op: Op, avals: Any, batch_rank: int, params: Any) -> Function | None:
     """The call with all its independent axes in front and at full size, unless it is so already."""
     items = items_of(avals, batch_rank)
     signature = op.signature(*items, **params)
@@ -115,7 +113,7 @@ def _for_partitioner(op: "Op", avals: Any, batch_rank: int, params: Any) -> Func
         return None
     bind = functools.partial(op.primitive.bind, batch_rank=batch_rank + len(inner), **params)
     return lambda *operands: _sharding.call_with_leading(
-        bind, batched, inner, list(map(jnp.broadcast_to, operands, shapes))
+        bind, batched, inner, list(map(jnp.broadcast_to, operands, shapes, strict=True))
     )
 
 
@@ -138,7 +136,7 @@ def _kept_apart(operands: Sequence[Any], overwritten: Sequence[int]) -> list[Any
     return [hidden.get(i, x) for i, x in enumerate(operands)]
 
 
-def _to_reference(op: "Op", ctx: Any, *operands: Any, **params: Any) -> Any:
+def _to_reference(op: Op, ctx: Any, *operands: Any, **params: Any) -> Any:
     return _to_function(functools.partial(op.batched_reference, **params), ctx, operands)
 
 

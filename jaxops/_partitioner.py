@@ -5,6 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+lazy from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    SdyShardingRule,
+    custom_partitioning,
+)
 
 from jaxops._sharding import Function, Placement
 from jaxops._signature import Signature
@@ -35,11 +40,6 @@ def partitioned(
     split: str | None,
 ) -> Function:
     """`on_shards(placement)` computes a device's part of `whole`."""
-    from jax.experimental.custom_partitioning import (
-        ArrayMapping,
-        SdyShardingRule,
-        custom_partitioning,
-    )
 
     def partition(mesh: Any, operands: Sequence[Any], results: Any) -> Any:
         placement = Placement(signature, operands, [x.sharding for x in operands], split)

@@ -88,7 +88,7 @@ def _concatenate(sequences: Any, eos_id: int | None) -> tuple[np.ndarray, np.nda
             rows = list(sequences)
             widths = list(map(len, rows))
             flat = np.array(list(itertools.chain.from_iterable(rows)))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise TypeError("sequences must be lists of tokens, or a matrix of them") from None
     if not widths:
         raise ValueError("sequences must hold at least one sequence, got none")

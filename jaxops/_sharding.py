@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from jaxops._signature import Axes, Signature
 
-Function = Callable[..., Sequence[jax.Array]]
+type Function = Callable[..., Sequence[jax.Array]]
 
 
 def varying_axes(values: Any) -> frozenset[Any]:
@@ -50,7 +50,7 @@ class Shards(NamedTuple):
     size: int
 
     @staticmethod
-    def of(option: str, names: Any, local_size: int) -> "Shards":
+    def of(option: str, names: Any, local_size: int) -> Shards:
         names = as_names(names)
         try:
             return Shards(names, local_size * lax.axis_size(names))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-Axes = tuple[str, ...]
+type Axes = tuple[str, ...]
 
 
 def axis_names(prefix: str, count: int) -> Axes:
@@ -39,7 +39,7 @@ class Signature:
     # Where those pieces must be multiples of some size.
     granules: Mapping[str, int] = field(default_factory=dict)
 
-    def batched(self, batch_rank: int) -> "Signature":
+    def batched(self, batch_rank: int) -> Signature:
         batch = axis_names("batch", batch_rank)
         return replace(
             self,

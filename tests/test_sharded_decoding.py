@@ -46,7 +46,7 @@ def run_on_mesh(kind, function, args, specs, axis_option=None):
     if kind == "manual":
         local = functools.partial(function, **{axis_option: "model"} if axis_option else {})
         program = jax.shard_map(local, mesh=mesh, in_specs=tuple(specs), out_specs=P("data"))
-    args = list(map(place, map(np.asarray, args), specs))
+    args = list(map(place, map(np.asarray, args), specs, strict=True))
     with jax.set_mesh(mesh):
         compiled = jax.jit(program).lower(*args).compile()
     text = compiled.as_text()
