@@ -98,7 +98,7 @@ def _attend(
         bias = _checks.broadcastable("bias", _checks.floats("bias", bias), shape, meaning)
         bias = jnp.broadcast_to(bias, shape)
 
-    # Under explicit sharding, JAX 0.10 splits or merges only one axis at a time.
+    # Under explicit sharding, JAX splits or merges only one axis at a time.
     by_beam = batch, beams, *query.shape[1:]
     queries = query.astype(dtype).reshape(by_beam).reshape(batch, beams, kv_heads, group, size)
     # As one operand they take XLA one kernel to prepare, not three.

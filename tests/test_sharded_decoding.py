@@ -204,6 +204,17 @@ def test_sharded_heads_with_replicated_logits_give_replicated_results(rng, optio
     assert_close(got, function(*args))
 
 
+def test_attention_with_batch_and_heads_both_sharded_explicitly(rng):
+    def attend(query, keys):
+        return jaxops.decode_attention(query, jaxops.kv_cache(keys, -keys))[0]
+
+    args = [rng.standard_normal(shape, np.float32) for shape in [(6, 8, 16), (2, 5, 4, 16)]]
+    got, _, _ = run_on_mesh(
+        "explicit", attend, args, (P("data", "model"), P("data", None, "model"))
+    )
+    assert_close(got, attend(*args))
+
+
 def test_a_sharded_vocabulary_leaves_the_state_replicated(rng):
     def function(unembed, hidden, prompt, axis=None):
         def step(tokens, hidden):
