@@ -63,6 +63,12 @@ def test_random_shapes(x64, seed):
     check(rng, shape, times, [*FLOATS, np.complex64, np.complex128, np.bool_, np.int64][seed % 8])
 
 
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 17, 33, 49, 100, 127, 129])
+def test_many_short_rows(rng, width):
+    for middle, times in [(1, (1, 1, 2)), (1, (2, 1, 5)), (1, (1, 1, 19)), (2, (2, 3, 2))]:
+        check(rng, (30000 // width, middle, width), times, np.int8)
+
+
 def test_an_integer_count_keys_and_packed_dtypes():
     assert jaxops.expand(jnp.array([1, -2], jnp.int4), 2).tolist() == [1, -2, 1, -2]
     keys = jax.random.split(jax.random.key(0))
