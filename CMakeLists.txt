@@ -52,6 +52,7 @@ pybind11_add_module(_cpu NO_EXTRAS
   lib/cpu/sequence_expand.cc
   lib/cpu/simd.cc
   lib/cpu/softmax.cc
+  lib/cpu/sum_tiles.cc
   lib/cpu/threads.cc)
 target_compile_definitions(_cpu PRIVATE JAXOPS_JAXLIB_VERSION="${jaxlib_version}")
 target_link_libraries(_cpu PRIVATE ffi)

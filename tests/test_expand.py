@@ -69,6 +69,13 @@ def test_many_short_rows(rng, width):
         check(rng, (30000 // width, middle, width), times, np.int8)
 
 
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 7, 16, 23, 64, 65])
+def test_gradient_of_many_short_rows(rng, width):
+    dtype = [np.float16, np.float32, jnp.bfloat16][width % 3]
+    for times in [(1, 2), (3, 3), (1, 4), (2, 31), (1, 255), (0, 2)]:
+        check(rng, (max(9000 // (width * times[1]), 40), width), times, dtype)
+
+
 def test_an_integer_count_keys_and_packed_dtypes():
     assert jaxops.expand(jnp.array([1, -2], jnp.int4), 2).tolist() == [1, -2, 1, -2]
     keys = jax.random.split(jax.random.key(0))

@@ -1,24 +1,9 @@
-// Both directions see the tiled array as blocks: a row of the small array, several times over.
-#include "core/divisor.h"
 #include "cpu/repeat_rows.h"
 #include "cpu/run.h"
+#include "cpu/tiled_blocks.h"
 
 namespace jaxops::cpu {
 namespace {
-
-using Walk = AxisWalk<AnyDivisor, int64_t>;
-
-struct Blocks {
-  Tiling outer;
-  // Blocks come in runs whose rows follow one another in the small array.
-  int64_t width, times, run;
-
-  explicit Blocks(const Tiling& tiling)
-      : outer(tiling),
-        width(outer.take_inner(false)),
-        times(outer.take_inner(true)),
-        run(outer.take_inner(false)) {}
-};
 
 class Expansion {
  public:
@@ -97,42 +82,6 @@ void run(const Expand& p, const Threads& threads) {
   constexpr int64_t kPiece = 4096;
   threads.for_ranges(ceil_div(bytes, kPiece), 0.08 * kPiece, [&](int64_t first, int64_t last) {
     expansion.write(first * kPiece, std::min(last * kPiece, bytes));
-  });
-}
-
-void run(const SumTiles& p, const Threads& threads) {
-  const Blocks blocks(p.tiling);
-  const int64_t width = blocks.width, times = blocks.times, run_size = blocks.run * width;
-  const int64_t copies = p.tiling.size() ? blocks.outer.size(true) : 0;
-  if (p.tiling.size(false) == 0) return;
-  const Walk runs = Walk::to_tiled(blocks.outer, false, run_size * times);
-  const Walk repeats = Walk::to_tiled(blocks.outer, true, run_size * times);
-  visit_float(p.type, [&]<class T>(T) {
-    const FloatKernels<T>& kernels = float_kernels<T>();
-    const auto add = [&](int64_t first, int64_t size, Real<T>* sums) {
-      for (const int64_t end = first + size; first < end;) {
-        const int64_t into = first % run_size, count = std::min(run_size - into, end - first);
-        const T* run = static_cast<const T*>(p.tiled) + runs.offset(first / run_size) +
-                       into / width * width * times;
-        for (int64_t copy = 0; copy < copies; ++copy) {
-          const T* block = run + repeats.offset(copy);
-          for (int64_t done = 0, column = into % width; done < count;
-               block += width * times, column = 0) {
-            const int64_t columns = std::min(width - column, count - done);
-            add_rows(kernels, block + column, columns, width, times, sums + done);
-            done += columns;
-          }
-        }
-        first += count, sums += count;
-      }
-    };
-    // Threads take whole cache lines of a wide row.
-    const int64_t grain = std::min<int64_t>(width, 64), size = p.tiling.size(false);
-    threads.for_ranges(ceil_div(size, grain), grain * (0.5 + 0.2 * copies * times),
-                       [&](int64_t begin, int64_t end) {
-                         write_sums(static_cast<T*>(p.out), begin * grain,
-                                    std::min(end * grain, size), add);
-                       });
   });
 }
 
