@@ -14,42 +14,63 @@ class Expansion {
         runs_(Walk::to_small(blocks_.outer)),
         row_bytes_(blocks_.width * p.element_bytes),
         block_bytes_(row_bytes_ * blocks_.times),
-        run_bytes_(block_bytes_ * blocks_.run),
-        spans_(blocks_.outer) {}
-
-  // A run that fits in the cache is put together once, and its repeats are copied from that.
-  void write(int64_t begin, int64_t end) const {
-    if (spans_.times == 1 || run_bytes_ > 1 << 18) return write_blocks(begin, end);
-    const int64_t span = run_bytes_ * spans_.times;
-    while (begin < end) {
-      if (const int64_t written = write_short_spans(begin, end)) {
-        begin += written;
-        continue;
-      }
-      const int64_t stop = std::min(end, (begin / span + 1) * span);
-      const int64_t made = std::min(stop, begin + run_bytes_);
-      write_blocks(begin, made);
-      repeat_pattern(out_ + made, stop - made, out_ + begin, run_bytes_, 0);
-      begin = stop;
+        run_bytes_(block_bytes_ * blocks_.run) {
+    Tiling rest = blocks_.outer;
+    for (int64_t bytes = run_bytes_, rows = blocks_.run;
+         !rest.factors.empty() && bytes <= 1 << 18;) {
+      const int64_t times = rest.take_inner(true), spans = rest.take_inner(false);
+      levels_.push_back({bytes, rows, times, spans});
+      bytes *= times * spans, rows *= spans;
     }
   }
 
+  void write(int64_t begin, int64_t end) const { write_levels(levels_.size(), begin, end); }
+
  private:
+  // A pattern that fits in the cache, made from some rows of the small array. With its repeats it
+  // is a span. The first level's pattern is a run, and a later one's is the spans of the level
+  // before.
+  struct Level {
+    int64_t bytes, rows, times, spans;
+  };
+
   const char* first_row(int64_t run) const {
     return x_ + runs_.offset(run) * blocks_.run * row_bytes_;
   }
 
-  // A span is a run and its repeats. Many short runs are put together at once, and then repeated as
-  // rows are. Returns the bytes written, which are whole spans or none.
-  int64_t write_short_spans(int64_t at, int64_t end) const {
-    char runs[8192];
-    const int64_t span = run_bytes_ * spans_.times, index = at / span;
-    const int64_t count = std::min<int64_t>(
-        {(end - at) / span, spans_.run - index % spans_.run, std::ssize(runs) / run_bytes_});
+  // Each pattern is put together once, and its repeats are copied from that.
+  void write_levels(size_t depth, int64_t begin, int64_t end) const {
+    if (depth == 0) return write_blocks(begin, end);
+    const int64_t pattern = levels_[depth - 1].bytes, span = pattern * levels_[depth - 1].times;
+    while (begin < end) {
+      if (const int64_t written = write_short_spans(depth, begin, end)) {
+        begin += written;
+        continue;
+      }
+      const int64_t stop = std::min(end, (begin / span + 1) * span);
+      const int64_t made = std::min(stop, begin + pattern);
+      write_levels(depth - 1, begin, made);
+      repeat_pattern(out_ + made, stop - made, out_ + begin, pattern, 0);
+      begin = stop;
+    }
+  }
+
+  // Puts many short patterns together at once, a level at a time. Returns the bytes written, which
+  // are whole spans or none.
+  [[gnu::noinline]] int64_t write_short_spans(size_t depth, int64_t at, int64_t end) const {
+    constexpr int64_t kStaged = 8192;
+    const Level& top = levels_[depth - 1];
+    const int64_t span = top.bytes * top.times;
+    const int64_t count =
+        std::min({(end - at) / span, top.spans - at / span % top.spans, kStaged / top.bytes});
     if (at % span != 0 || count < 2) return 0;
-    repeat_rows(runs, first_row(index * spans_.times), count * blocks_.run, row_bytes_,
-                blocks_.times);
-    repeat_rows(out_ + at, runs, count, run_bytes_, spans_.times);
+    char staged[2][kStaged];
+    repeat_rows(staged[0], first_row(at / run_bytes_), count * top.rows, row_bytes_, blocks_.times);
+    for (size_t i = 0; i < depth; ++i) {
+      const Level& level = levels_[i];
+      repeat_rows(i + 1 == depth ? out_ + at : staged[1 - i % 2], staged[i % 2],
+                  count * top.rows / level.rows, level.bytes, level.times);
+    }
     return count * span;
   }
 
@@ -70,7 +91,7 @@ class Expansion {
   const Blocks blocks_;
   const Walk runs_;
   const int64_t row_bytes_, block_bytes_, run_bytes_;
-  const Blocks spans_;  // the same view one level up, where a run is the row
+  std::vector<Level> levels_;
 };
 
 }  // namespace
