@@ -1,96 +1,78 @@
+// The tiled array is built up in levels, innermost first. Each repeats the patterns that the level
+// before it made, and the first repeats rows of the small array.
+#include <vector>
+
 #include "cpu/repeat_rows.h"
 #include "cpu/run.h"
-#include "cpu/tiled_blocks.h"
 
 namespace jaxops::cpu {
 namespace {
 
 class Expansion {
  public:
-  explicit Expansion(const Expand& p)
-      : x_(static_cast<const char*>(p.x)),
-        out_(static_cast<char*>(p.out)),
-        blocks_(p.tiling),
-        runs_(Walk::to_small(blocks_.outer)),
-        row_bytes_(blocks_.width * p.element_bytes),
-        block_bytes_(row_bytes_ * blocks_.times),
-        run_bytes_(block_bytes_ * blocks_.run) {
-    Tiling rest = blocks_.outer;
-    for (int64_t bytes = run_bytes_, rows = blocks_.run;
-         !rest.factors.empty() && bytes <= 1 << 18;) {
+  explicit Expansion(const Expand& p) : p_(p) {
+    Tiling rest = p.tiling;
+    int64_t bytes = rest.take_inner(false) * p.element_bytes, source_bytes = bytes;
+    while (!rest.factors.empty()) {
       const int64_t times = rest.take_inner(true), spans = rest.take_inner(false);
-      levels_.push_back({bytes, rows, times, spans});
-      bytes *= times * spans, rows *= spans;
+      levels_.push_back({bytes, source_bytes, times});
+      bytes *= times * spans, source_bytes *= spans;
     }
   }
 
-  void write(int64_t begin, int64_t end) const { write_levels(levels_.size(), begin, end); }
-
- private:
-  // A pattern that fits in the cache, made from some rows of the small array. With its repeats it
-  // is a span. The first level's pattern is a run, and a later one's is the spans of the level
-  // before.
-  struct Level {
-    int64_t bytes, rows, times, spans;
-  };
-
-  const char* first_row(int64_t run) const {
-    return x_ + runs_.offset(run) * blocks_.run * row_bytes_;
+  void write(int64_t begin, int64_t end) const {
+    write_spans(levels_.size(), static_cast<const char*>(p_.x), static_cast<char*>(p_.out), begin,
+                end);
   }
 
-  // Each pattern is put together once, and its repeats are copied from that.
-  void write_levels(size_t depth, int64_t begin, int64_t end) const {
-    if (depth == 0) return write_blocks(begin, end);
-    const int64_t pattern = levels_[depth - 1].bytes, span = pattern * levels_[depth - 1].times;
+ private:
+  static constexpr int64_t kCachedBytes = 1 << 18, kStagedBytes = 8192;
+
+  // A pattern of `bytes` comes from `source_bytes` of the small array. With its repeats it is a
+  // span.
+  struct Level {
+    int64_t bytes, source_bytes, times;
+  };
+
+  // Writes bytes [begin, end) of what the first `depth` levels make of `x`.
+  void write_spans(size_t depth, const char* x, char* out, int64_t begin, int64_t end) const {
+    if (depth == 0) return (void)memcpy(out + begin, x + begin, end - begin);
+    const auto [bytes, source_bytes, times] = levels_[depth - 1];
+    const int64_t span = bytes * times, most = depth == 1 ? end : kStagedBytes / bytes;
     while (begin < end) {
-      if (const int64_t written = write_short_spans(depth, begin, end)) {
-        begin += written;
+      const char* source = x + begin / span * source_bytes;
+      if (const int64_t whole = std::min((end - begin) / span, most); whole && begin % span == 0) {
+        write_whole_spans(depth, source, out + begin, whole);
+        begin += whole * span;
         continue;
       }
+      // A pattern that fits in the cache is put together once, and its repeats are copied from
+      // that.
       const int64_t stop = std::min(end, (begin / span + 1) * span);
-      const int64_t made = std::min(stop, begin + pattern);
-      write_levels(depth - 1, begin, made);
-      repeat_pattern(out_ + made, stop - made, out_ + begin, pattern, 0);
+      const int64_t made = bytes <= kCachedBytes ? std::min(stop, begin + bytes) : stop;
+      for (int64_t start = begin / bytes * bytes; start < made; start += bytes) {
+        write_spans(depth - 1, source, out + start, std::max<int64_t>(begin - start, 0),
+                    std::min(made - start, bytes));
+      }
+      repeat_pattern(out + made, stop - made, out + begin, bytes, 0);
       begin = stop;
     }
   }
 
-  // Puts many short patterns together at once, a level at a time. Returns the bytes written, which
-  // are whole spans or none.
-  [[gnu::noinline]] int64_t write_short_spans(size_t depth, int64_t at, int64_t end) const {
-    constexpr int64_t kStaged = 8192;
-    const Level& top = levels_[depth - 1];
-    const int64_t span = top.bytes * top.times;
-    const int64_t count =
-        std::min({(end - at) / span, top.spans - at / span % top.spans, kStaged / top.bytes});
-    if (at % span != 0 || count < 2) return 0;
-    char staged[2][kStaged];
-    repeat_rows(staged[0], first_row(at / run_bytes_), count * top.rows, row_bytes_, blocks_.times);
+  // A level at a time. Not inlined, so that the recursion does not hold its buffers.
+  [[gnu::noinline]] void write_whole_spans(size_t depth, const char* x, char* out,
+                                           int64_t count) const {
+    char staged[2][kStagedBytes];
+    const int64_t source_bytes = count * levels_[depth - 1].source_bytes;
     for (size_t i = 0; i < depth; ++i) {
       const Level& level = levels_[i];
-      repeat_rows(i + 1 == depth ? out_ + at : staged[1 - i % 2], staged[i % 2],
-                  count * top.rows / level.rows, level.bytes, level.times);
-    }
-    return count * span;
-  }
-
-  void write_blocks(int64_t at, int64_t end) const {
-    while (at < end) {
-      const int64_t block = at / block_bytes_, into = at % block_bytes_, run = blocks_.run;
-      const char* row = first_row(block / run) + block % run * row_bytes_;
-      const int64_t whole = into ? 0 : std::min((end - at) / block_bytes_, run - block % run);
-      const int64_t size = whole ? whole * block_bytes_ : std::min(block_bytes_ - into, end - at);
-      if (!whole) repeat_pattern(out_ + at, size, row, row_bytes_, into % row_bytes_);
-      repeat_rows(out_ + at, row, whole, row_bytes_, blocks_.times);
-      at += size;
+      char* to = i + 1 == depth ? out : staged[i % 2];
+      repeat_rows(to, x, source_bytes / level.source_bytes, level.bytes, level.times);
+      x = to;
     }
   }
 
-  const char* x_;
-  char* out_;
-  const Blocks blocks_;
-  const Walk runs_;
-  const int64_t row_bytes_, block_bytes_, run_bytes_;
+  const Expand& p_;
   std::vector<Level> levels_;
 };
 

@@ -80,15 +80,14 @@ inline void add_rows(const FloatKernels<T>& kernels, const T* rows, int64_t widt
   }
 }
 
-constexpr int64_t kSumsPiece = 2048, kSumsSlack = 4;
-
 // Writes elements [begin, end) of `out`, a piece at a time. `add(first, size, sums)` adds the terms
-// of elements from `first` on to zeroed sums, after which it may overwrite kSumsSlack more.
+// of elements from `first` on to zeroed sums.
 template <class T, class Add>
 void write_sums(T* out, int64_t begin, int64_t end, Add add) {
-  Real<T> sums[kSumsPiece + kSumsSlack];
-  for (; begin < end; begin += kSumsPiece) {
-    const int64_t size = std::min(kSumsPiece, end - begin);
+  constexpr int64_t kPiece = 2048;
+  Real<T> sums[kPiece];
+  for (; begin < end; begin += kPiece) {
+    const int64_t size = std::min(kPiece, end - begin);
     std::fill_n(sums, size, 0);
     add(begin, size, sums);
     float_kernels<T>().narrow_row(sums, size, out + begin);

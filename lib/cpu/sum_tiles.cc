@@ -1,50 +1,64 @@
-// The transpose of expand.
+// The transpose of expand. It sees the tiled array as blocks: a row of the small array, several
+// times over.
 #include <array>
 
+#include "core/divisor.h"
 #include "cpu/rows.h"
 #include "cpu/run.h"
-#include "cpu/tiled_blocks.h"
 
 namespace jaxops::cpu {
 namespace {
 
-// So that the results of two or more copies are one piece for `write_sums`.
-constexpr int64_t kStaged = 2 * kSumsPiece;
+using Walk = AxisWalk<AnyDivisor, int64_t>;
+
+struct Blocks {
+  Tiling outer;
+  // Blocks come in runs whose rows follow one another in the small array.
+  int64_t width, times, run;
+
+  explicit Blocks(const Tiling& tiling)
+      : outer(tiling),
+        width(outer.take_inner(false)),
+        times(outer.take_inner(true)),
+        run(outer.take_inner(false)) {}
+};
+
+constexpr int64_t kStaged = 4096, kLanes = 4;
 // Threads take whole rows of up to this many elements, or parts of this size.
 constexpr int64_t kGrain = 64;
 
-// The total of `count` vectors of kSumsSlack values, which start `stride` apart.
+// The total of `count` vectors of kLanes values, which start `stride` apart.
 template <class Float>
-JAXOPS_INLINE std::array<Float, kSumsSlack> sum_vectors(const Float* first, int64_t stride,
-                                                        int64_t count) {
-  typedef Float Vector __attribute__((vector_size(kSumsSlack * sizeof(Float))));
+JAXOPS_INLINE std::array<Float, kLanes> sum_vectors(const Float* first, int64_t stride,
+                                                    int64_t count) {
+  typedef Float Vector __attribute__((vector_size(kLanes * sizeof(Float))));
   Vector total{}, each;
 #pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i)
     memcpy(&each, first + i * stride, sizeof(each)), total += each;
-  return bit_cast<std::array<Float, kSumsSlack>>(total);
+  return bit_cast<std::array<Float, kLanes>>(total);
 }
 
 // Sets each of `rows` rows of `sums` to the total of `copies` consecutive rows of `blocks`. Both
-// need slack at their ends.
+// need kLanes of slack at their ends.
 template <class Float>
 void fold_blocks(const Float* blocks, int64_t rows, int64_t width, int64_t copies, Float* sums) {
   visit_constant<2, 3, 4>(copies, [=](auto times) {
     if (width == 1) {
-      const int64_t vectors = times < 8 ? 0 : times / kSumsSlack;
+      const int64_t vectors = times < 8 ? 0 : times / kLanes;
       for (int64_t row = 0; row < rows; ++row) {
         const Float* block = blocks + row * times;
         Float total = 0;
         if (vectors) {
-          for (const Float lane : sum_vectors(block, kSumsSlack, vectors)) total += lane;
+          for (const Float lane : sum_vectors(block, kLanes, vectors)) total += lane;
         }
-        for (int64_t t = vectors * kSumsSlack; t < times; ++t) total += block[t];
+        for (int64_t t = vectors * kLanes; t < times; ++t) total += block[t];
         sums[row] = total;
       }
       return;
     }
     for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t column = 0; column < width; column += kSumsSlack) {
+      for (int64_t column = 0; column < width; column += kLanes) {
         const auto totals = sum_vectors(blocks + row * times * width + column, width, times);
         memcpy(sums + row * width + column, &totals, sizeof(totals));
       }
@@ -72,26 +86,38 @@ class TileSums {
   }
 
  private:
-  void write(int64_t begin, int64_t end) const {
-    const int64_t width = blocks_.width, times = blocks_.times;
-    const bool is_short =
-        times > 1 && times < 256 && (width <= 16 || (width < kGrain && times <= 4));
-    const int64_t step = is_short ? kStaged / (width * times) * width : end - begin;
-    const auto add = [&](int64_t first, int64_t size, Real<T>* sums) {
-      for (const int64_t stop = first + size; first < stop;) {
-        const int64_t into = first % run_size_, count = std::min(run_size_ - into, stop - first);
-        const T* block = static_cast<const T*>(p_.tiled) + runs_.offset(first / run_size_) +
-                         into / width * width * times;
-        is_short ? sum_short_blocks(block, count, sums)
-                 : add_blocks(block, into % width, count, sums);
-        first += count, sums += count;
-      }
-    };
-    for (; begin < end; begin += step)
-      write_sums(static_cast<T*>(p_.out), begin, std::min(begin + step, end), add);
+  // Calls `visit(first block, column in its row, count, sums)` on each run's part of some results.
+  template <class Visit>
+  void for_each_run(int64_t first, int64_t size, Real<T>* sums, Visit visit) const {
+    const int64_t width = blocks_.width;
+    for (const int64_t end = first + size; first < end;) {
+      const int64_t into = first % run_size_, count = std::min(run_size_ - into, end - first);
+      const T* run = static_cast<const T*>(p_.tiled) + runs_.offset(first / run_size_);
+      visit(run + into / width * width * blocks_.times, into % width, count, sums);
+      first += count, sums += count;
+    }
   }
 
-  // For `count` results in one run, from `first_column` of the first block's row.
+  void write(int64_t begin, int64_t end) const {
+    const int64_t width = blocks_.width, times = blocks_.times;
+    T* out = static_cast<T*>(p_.out);
+    const bool is_short =
+        copies_ && times > 1 && times < 256 && (width <= 16 || (width < kGrain && times <= 4));
+    if (!is_short) {
+      return write_sums(out, begin, end, [&](int64_t first, int64_t size, Real<T>* sums) {
+        for_each_run(first, size, sums, [&](auto... part) { add_blocks(part...); });
+      });
+    }
+    Real<T> sums[kStaged / 2 + kLanes];
+    for (const int64_t step = kStaged / (width * times) * width; begin < end; begin += step) {
+      const int64_t size = std::min(step, end - begin);
+      for_each_run(begin, size, sums, [&](const T* first, int64_t, int64_t count, Real<T>* to) {
+        sum_short_blocks(first, count, to);
+      });
+      kernels_.narrow_row(sums, size, out + begin);
+    }
+  }
+
   void add_blocks(const T* first, int64_t first_column, int64_t count, Real<T>* sums) const {
     const int64_t width = blocks_.width, times = blocks_.times;
     for (int64_t copy = 0; copy < copies_; ++copy) {
@@ -108,16 +134,15 @@ class TileSums {
   // For whole rows that are not worth a call each. The run's copies are added up first.
   void sum_short_blocks(const T* first, int64_t count, Real<T>* sums) const {
     const int64_t width = blocks_.width, times = blocks_.times;
-    if (copies_ == 0) return;
     if constexpr (std::is_same_v<T, Real<T>>) {
       // A lone copy is read in place, with its last block as the slack.
       const int64_t lead = copies_ == 1 ? count - width : 0;
       fold_blocks(first, lead / width, width, times, sums);
       first += lead * times, sums += lead, count -= lead;
     }
-    Real<T> staged[kStaged + kSumsSlack];
+    Real<T> staged[kStaged + kLanes];
     const int64_t size = count * times;
-    std::fill_n(staged + size, kSumsSlack, 0);
+    std::fill_n(staged + size, kLanes, 0);
     kernels_.widen_row(first, size, staged);
     for (int64_t copy = 1; copy < copies_; ++copy)
       kernels_.accumulate(first + repeats_.offset(copy), size, staged);
