@@ -155,6 +155,17 @@ def test_gradient_of_random_small_shapes(x64, seed):
         np.testing.assert_array_equal(got, oracles.scatter_add(cotangent, indices, 1, n))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("width", [1, 3, 9])
+def test_gradient_of_many_tables_that_share_their_indices(rng, dtype, width):
+    indices = indices_around(rng, 4, (3, 5))
+    cotangent = rng.integers(-8, 9, (3, 5001, 5, width)).astype(dtype)
+    want = [oracles.scatter_add(*item, 1, 4) for item in zip(cotangent, indices, strict=True)]
+    run = Native(jax.vmap(lambda i, c: pull_back(jnp.zeros((5001, 4, width), dtype), i, c, 1)))
+    for got in run(indices, cotangent):
+        np.testing.assert_array_equal(got, np.stack(want))
+
+
 @pytest.mark.parametrize("picks", [20, 500, 2000, 70000])
 def test_gradient_under_vmap(rng, picks):
     indices = np.minimum(indices_around(rng, 300, (3, picks)), [[400], [5], [-301]])
