@@ -67,7 +67,13 @@ def test_random_shapes(x64, seed):
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 17, 33, 49, 100, 127, 129])
 def test_many_short_rows(rng, width):
-    for middle, times in [(1, (1, 1, 2)), (1, (2, 1, 5)), (1, (1, 1, 19)), (2, (2, 3, 2))]:
+    for middle, times in [
+        (1, (1, 1, 2)),
+        (1, (1, 1, 3)),
+        (1, (2, 1, 5)),
+        (1, (1, 1, 19)),
+        (2, (2, 3, 2)),
+    ]:
         check(rng, (30000 // width, middle, width), times, np.int8)
 
 

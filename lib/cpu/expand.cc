@@ -62,7 +62,7 @@ class Expansion {
   // A level at a time. Not inlined, so that the recursion does not hold its buffers.
   [[gnu::noinline]] void write_whole_spans(size_t depth, const char* x, char* out,
                                            int64_t count) const {
-    char staged[2][kStagedBytes];
+    alignas(8) char staged[2][kStagedBytes];
     const int64_t source_bytes = count * levels_[depth - 1].source_bytes;
     for (size_t i = 0; i < depth; ++i) {
       const Level& level = levels_[i];

@@ -39,6 +39,12 @@ int64_t repeat_short_rows(char* out, const char* row, int64_t rows, Size bytes, 
 
 inline void repeat_rows(char* out, const char* row, int64_t rows, int64_t row_bytes,
                         int64_t copies) {
+  if (copies == 3 && row_bytes <= 8 && row_bytes == ceil_pow2(row_bytes)) {
+    return visit_width(row_bytes, [=]<class Bits>(Bits) {
+      width_kernels<Bits>().triple(reinterpret_cast<const Bits*>(row), rows,
+                                   reinterpret_cast<Bits*>(out));
+    });
+  }
   visit_row_bytes(row_bytes, [=](auto bytes) {
     visit_constant<2, 3, 4>(copies, [=](auto times) {
       for (int64_t i = repeat_short_rows(out, row, rows, bytes, times); i < rows; ++i)

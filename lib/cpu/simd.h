@@ -26,6 +26,10 @@ template <class T>
 using SummarizeLogits = ExpSum<Real<T>> (*)(const T* x, int64_t n, int group_log2, bool sums,
                                             Real<T>* maxima);
 
+// Writes each of `n` elements three times, which takes shuffles that the baseline lacks.
+template <class Bits>
+using Triple = void (*)(const Bits* x, int64_t n, Bits* out);
+
 // Adds a row to running sums.
 template <class T>
 using Accumulate = void (*)(const T* x, int64_t n, Real<T>* sums);
@@ -115,6 +119,7 @@ using AttendChunk = void (*)(const AttentionQueries<Float>& queries,
 template <class Bits>
 struct WidthKernels {
   GroupMaxima<Bits> group_maxima;
+  Triple<Bits> triple;
 };
 
 template <class T>

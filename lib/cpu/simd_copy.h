@@ -1,4 +1,4 @@
-// For rows of a few kilobytes, memcpy uses a string instruction that is slow on AMD CPUs.
+// Copies that gain from the widest vectors.
 #pragma once
 
 #include "cpu/simd.h"
@@ -7,6 +7,12 @@
 namespace jaxops::cpu {
 namespace {
 
+template <class Bits>
+void triple(const Bits* __restrict x, int64_t n, Bits* __restrict out) {
+  for (int64_t i = 0; i < n; ++i) out[3 * i] = out[3 * i + 1] = out[3 * i + 2] = x[i];
+}
+
+// For rows of a few kilobytes, memcpy uses a string instruction that is slow on AMD CPUs.
 void copy_wide_row(char* to, const char* from, int64_t bytes) {
   using Bytes = Batch<uint8_t>;
   constexpr int64_t kSize = Bytes::size;

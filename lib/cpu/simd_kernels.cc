@@ -15,7 +15,7 @@ namespace jaxops::cpu {
 namespace {
 
 template <class Bits>
-constexpr WidthKernels<Bits> kForWidth{group_maxima<Bits>};
+constexpr WidthKernels<Bits> kForWidth{group_maxima<Bits>, triple<Bits>};
 
 template <class T>
 constexpr FloatKernels<T> kForFloat{summarize_logits<T>,
