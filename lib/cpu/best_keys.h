@@ -5,19 +5,9 @@
 #include <functional>
 #include <vector>
 
-#include "core/portable.h"
+#include "cpu/sort_keys.h"
 
 namespace jaxops::cpu {
-
-// For a few distinct keys. Counting those above each needs no branches.
-template <class Key, class Size>
-JAXOPS_INLINE void sort_by_counting(const Key* given, Size size, Key* sorted) {
-  for (int64_t i = 0; i < size; ++i) {
-    int64_t above = 0;
-    for (int64_t j = 0; j < size; ++j) above += given[j] > given[i];
-    sorted[above] = given[i];
-  }
-}
 
 template <class Key>
 class BestKeys {
@@ -86,6 +76,7 @@ class BestKeys {
       sort_few();
       return keys_.data();
     }
+    if (const Key* all = try_radix_sort(std::span(keys_).first(size_), spare_)) return all;
     if (size_ > k_) trim();
     std::sort(keys_.begin(), keys_.begin() + k_, std::greater<>());
     return keys_.data();
@@ -136,7 +127,7 @@ class BestKeys {
     size_ = k_;
   }
 
-  std::vector<Key> keys_;
+  std::vector<Key> keys_, spare_;
   std::vector<Rank> ranks_, maxima_;
   int64_t k_, size_, capacity_;
   Key cutoff_;
